@@ -39,9 +39,7 @@ def load(name: str) -> tuple[np.ndarray, np.ndarray, int | None]:
     Labels become ``0 … classes − 1``. For a regression table ``classes`` is None.
     """
     if name not in REGRESSION + CLASSIFICATION:
-        raise ValueError(
-            f"No table {name!r}: choose from {REGRESSION + CLASSIFICATION}."
-        )
+        raise ValueError(f"No table {name!r}: choose from {REGRESSION + CLASSIFICATION}.")
     frame = pd.read_csv(DATA / f"{name}.csv")
     target = frame.pop("target")
     x = pd.get_dummies(frame).to_numpy(np.float64)

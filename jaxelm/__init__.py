@@ -1,0 +1,18 @@
+"""Ridge regression, extreme learning machines and RBF networks in JAX.
+
+A model is a basis and a linear readout: `features(basis, x) @ coef + intercept`.
+"""
+
+from jaxelm import basis
+from jaxelm.model import Model, features, predict, predict_label, predict_proba
+from jaxelm.status import Status
+
+__all__ = [
+    "Model",
+    "Status",
+    "basis",
+    "features",
+    "predict",
+    "predict_label",
+    "predict_proba",
+]

@@ -1,0 +1,75 @@
+"""What every basis provides."""
+
+import abc
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm.data import Inputs
+from jaxelm.transforms import cast, float_type
+
+STATIC = {"static": True}
+
+
+class Basis(abc.ABC):
+    """A map from rows of inputs to rows of features.
+
+    To write one, subclass this as a frozen dataclass, register it with
+    `jax.tree_util.register_dataclass`, and define `__call__`. `train` moves every leaf unless
+    `parameters` and `with_parameters` say otherwise.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, x: Array) -> Array:
+        """The `(rows, units)` features of `(rows, inputs)` inputs, each row treated alone."""
+
+    def parameters(self) -> dict[str, Any]:
+        """The trainable arrays in well-scaled coordinates, under the names that `freeze` takes."""
+        leaves = jax.tree.leaves(self)
+        return {"leaves": leaves} if leaves else {}
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        """This basis with new values for everything in `parameters()`."""
+        return jax.tree.structure(self).unflatten(parameters.get("leaves", []))
+
+    def _evaluate(self, x: Inputs) -> Array:
+        """The features of rows that may carry more detail than float32 holds."""
+        return self(x.value)
+
+
+def evaluate(basis: Basis, x: Inputs) -> Array:
+    """The features, in the wider precision of the basis and the inputs."""
+    dtype = float_type(basis, x)
+    values = cast(basis, dtype)._evaluate(cast(x, dtype))
+    if jnp.ndim(values) != 2 or values.shape[0] != x.value.shape[0]:
+        raise ValueError(
+            f"{type(basis).__name__} gave features of shape {jnp.shape(values)} for inputs of "
+            f"shape {x.value.shape}; expected (rows, units)."
+        )
+    return values.astype(dtype)
+
+
+def count_units(basis: Basis, x: Inputs) -> int:
+    """How many features the basis gives; nothing is computed."""
+    row = Inputs(jax.ShapeDtypeStruct((1, x.value.shape[1]), x.value.dtype))  # type: ignore[arg-type]
+    return _traced_once.eval_shape(basis, row).shape[1]
+
+
+_traced_once = jax.jit(evaluate)
+
+
+def check_basis(basis: Any) -> Basis:
+    """`basis`, which must be a `Basis` that JAX can flatten."""
+    if not isinstance(basis, Basis):
+        raise TypeError(
+            f"basis is a {type(basis).__name__}; expected one from jaxelm.basis, "
+            "such as basis.linear(x), or a subclass of basis.Basis."
+        )
+    if jax.tree_util.all_leaves([basis]):
+        raise TypeError(
+            f"{type(basis).__name__} is not a pytree. "
+            "Register it with jax.tree_util.register_dataclass."
+        )
+    return basis

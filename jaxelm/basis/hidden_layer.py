@@ -1,0 +1,118 @@
+"""The hidden layer of an extreme learning machine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm import checks
+from jaxelm.basis.base import STATIC
+from jaxelm.basis.scaling import ScaledBasis, fit_scaler, identity_scaler, row_shares
+from jaxelm.data import Inputs, as_inputs, as_weights
+from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.transforms import cast, compiled, float_type, nan_unless
+
+Activation = str | Callable[[Array], Array]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
+    "sin": jnp.sin,
+    "sine": jnp.sin,
+    "tanh": jnp.tanh,
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Neurons(ScaledBasis):
+    """`activation(z @ w + b)` of the standardised inputs `z`. Training leaves it as drawn."""
+
+    w: Array
+    b: Array
+    activation: Activation = field(metadata=STATIC)
+
+    def expand(self, z: Array) -> Array:
+        named = isinstance(self.activation, str)
+        activate: Any = ACTIVATIONS[str(self.activation)] if named else self.activation
+        return activate(matmul(z, self.w) + self.b[None])
+
+
+def random(
+    key: Array,
+    x: Any,
+    units: int,
+    *,
+    activation: Activation = "tanh",
+    scale: Any = 1.0,
+    standardize: bool = True,
+    weights: Any = None,
+) -> Neurons:
+    """Random neurons, drawn to suit the inputs.
+
+    Args:
+        key: a JAX random key.
+        x: `(rows, inputs)` or `(rows,)`; the basis records its means and standard deviations.
+        units: the number of neurons.
+        activation: `"tanh"`, `"relu"`, `"sigmoid"`, `"sine"`, or an elementwise callable.
+        scale: multiplies every weight and bias. Larger gives sharper features. It is traced.
+        standardize: `False` leaves the inputs as they are.
+        weights: row weights for the statistics of `x`.
+    """
+    inputs = as_inputs(x)
+    return _draw(
+        checks.random_key(key),
+        inputs,
+        as_weights(weights, len(inputs.value)),
+        checks.scalar("scale", checks.non_negative("scale", scale)),
+        units=checks.size("units", units),
+        activation=_check_activation(activation),
+        standardize=standardize,
+    )
+
+
+def neurons(w: Any, b: Any, *, activation: Activation) -> Neurons:
+    """`activation(x @ w + b)` on unscaled inputs.
+
+    Args:
+        w: `(inputs, units)`, or `(units,)` for one input.
+        b: `(units,)`.
+        activation: as in `random`.
+    """
+    w, b = checks.finite("w", w), checks.finite("b", b)
+    dtype = float_type(w, b)
+    if w.ndim not in (1, 2) or b.shape != w.shape[-1:] or w.size == 0:
+        raise ValueError(
+            f"w has shape {w.shape} and b has {b.shape}; expected (inputs, units) and (units,)."
+        )
+    w, b = jnp.atleast_2d(jnp.asarray(w, dtype)), jnp.asarray(b, dtype)
+    return Neurons(identity_scaler(len(w), dtype), w, b, _check_activation(activation))
+
+
+@compiled("units", "activation", "standardize")
+def _draw(
+    key: Array,
+    x: Inputs,
+    weights: Array | None,
+    scale: Array,
+    units: int,
+    activation: Activation,
+    standardize: bool,
+) -> Neurons:
+    dtype = float_type(x)
+    x, scale = cast((x, scale), dtype)
+    scaler = fit_scaler(x, weights, standardize)
+    draws = jax.random.normal(key, (x.value.shape[1] + 1, units), jnp.float32).astype(dtype)
+    w, b = draws[1:], draws[0]
+    varying = ((row_shares(x, weights)[:, None] > 0) & (scaler(x) != 0)).any(axis=0)
+    w = w / jnp.sqrt(nonzero(varying.sum().astype(dtype)))
+    return Neurons(scaler, *nan_unless(scale >= 0, (scale * w, scale * b)), activation)
+
+
+def _check_activation(activation: Activation) -> Activation:
+    if callable(activation):
+        return activation
+    return checks.choice("activation", activation, ACTIVATIONS)

@@ -1,0 +1,56 @@
+"""Radial profiles, each a function of `q`, the squared distance in widths."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm import checks
+from jaxelm.linalg.products import nonzero, safe_sqrt
+
+Kernel = str | Callable[[Array], Array]
+
+
+def _matern32(q: Array) -> Array:
+    r = safe_sqrt(3 * q)
+    return (1 + r) * jnp.exp(-r)
+
+
+def _matern52(q: Array) -> Array:
+    r = safe_sqrt(5 * q)
+    return (1 + r + r * r / 3) * jnp.exp(-r)
+
+
+def _wendland(q: Array) -> Array:
+    r = jnp.minimum(safe_sqrt(q), 1)
+    return (1 - r) ** 4 * (4 * r + 1)
+
+
+# The signs are SciPy's, which make each kernel (conditionally) positive definite.
+KERNELS: dict[str, Callable[[Array], Array]] = {
+    "gaussian": lambda q: jnp.exp(-q / 2),
+    "inverse_quadratic": lambda q: 1 / (1 + q),
+    "inverse_multiquadric": lambda q: 1 / jnp.sqrt(1 + q),
+    "multiquadric": lambda q: -jnp.sqrt(1 + q),
+    "linear": lambda q: -safe_sqrt(q),
+    "thin_plate_spline": lambda q: q * jnp.log(nonzero(q)) / 2,
+    "cubic": lambda q: q * safe_sqrt(q),
+    "quintic": lambda q: -q * q * safe_sqrt(q),
+    "matern12": lambda q: jnp.exp(-safe_sqrt(q)),
+    "matern32": _matern32,
+    "matern52": _matern52,
+    "wendland": _wendland,
+}
+
+# These have a finite slope in q at zero, so they do not magnify rounding in a small distance.
+SMOOTH_IN_Q = frozenset(KERNELS) - {"linear", "matern12"}
+
+
+def apply_kernel(kernel: Kernel, q: Array) -> Array:
+    """The kernel's value. The caller's own kernel takes the distance in widths, not its square."""
+    return KERNELS[kernel](q) if isinstance(kernel, str) else kernel(safe_sqrt(q))
+
+
+def check_kernel(kernel: Kernel) -> Kernel:
+    """`kernel`, which must be a known name or a callable."""
+    return kernel if callable(kernel) else checks.choice("kernel", kernel, KERNELS)

@@ -1,0 +1,122 @@
+"""Standardising inputs, so that a model takes raw ones."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxelm.basis.base import Basis
+from jaxelm.data import Inputs, valid_weights
+from jaxelm.linalg.products import nonzero, safe_sqrt
+from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scaler:
+    """`z = (x − shift) / scale − offset`, per input.
+
+    `offset` is the part of the mean that rounding `shift` lost: up to a minute of a Unix time.
+    """
+
+    shift: Array
+    scale: Array
+    offset: Array
+
+    def __call__(self, x: Inputs) -> Array:
+        """Standardised inputs."""
+        if self.shift.ndim != 1:
+            raise ValueError(
+                f"this is a stack of shape {self.shift.shape[:-1]}; expected one basis or model. "
+                "Use jax.vmap over the stack, or pick a member with jax.tree.map."
+            )
+        if x.value.shape[1] != len(self.shift):
+            raise ValueError(
+                f"x has {x.value.shape[1]} inputs, in shape {x.value.shape}; the basis takes "
+                f"{len(self.shift)}. Pass shape (rows, {len(self.shift)}), for a single row too."
+            )
+        return _from_origin(x, self.shift) / self.scale[None] - self.offset[None]
+
+    def invert(self, z: Array) -> Array:
+        """`(rows, inputs)` standardised points in the caller's units."""
+        return (z + self.offset[..., None, :]) * self.scale[..., None, :] + self.shift[..., None, :]
+
+
+def identity_scaler(inputs: int, dtype: Any) -> Scaler:
+    """A scaler that changes nothing."""
+    return Scaler(jnp.zeros(inputs, dtype), jnp.ones(inputs, dtype), jnp.zeros(inputs, dtype))
+
+
+@compiled("standardize")
+def fit_scaler(x: Inputs, weights: Array | None = None, standardize: bool = True) -> Scaler:
+    """Weighted means and standard deviations. A constant input gets scale 1 and maps to 0."""
+    x = cast(x, float_type(x))
+    shares = row_shares(x, weights)
+    valid = all_finite(x) & valid_weights(shares)
+    if not standardize:
+        return nan_unless(valid, identity_scaler(x.value.shape[1], x.value.dtype))
+    # Measuring from one real row makes a constant input exactly zero, and the largest distance
+    # from it keeps the squares in range.
+    anchor = jax.tree.map(lambda part: lax.stop_gradient(_heaviest_row(part, shares)), x)
+    lost = jnp.zeros_like(anchor.value) if anchor.remainder is None else anchor.remainder
+    moved = _from_origin(x, anchor.value) - lost[None]
+    span = jnp.where(shares[:, None] > 0, jnp.abs(moved), 0).max(axis=0)
+    span = lax.stop_gradient(nonzero(span))
+    # Only rows of weight zero can reach this bound, which keeps their squares finite.
+    moved = jnp.clip(moved / span[None], -1e15, 1e15)
+    mean = (shares[:, None] * moved).sum(axis=0)
+    variance = (shares[:, None] * jnp.square(moved - mean[None])).sum(axis=0)
+    scale = nonzero(span * safe_sqrt(variance))
+    mean = span * mean + lost
+    shift = lax.stop_gradient(anchor.value + mean)
+    # The barrier stops XLA from cancelling the rounding that this measures.
+    offset = (mean - (lax.optimization_barrier(shift) - anchor.value)) / scale
+    return nan_unless(valid, Scaler(shift, scale, offset))
+
+
+def row_shares(x: Inputs, weights: Array | None) -> Array:
+    """Row weights that sum to one, in the precision of `x`. Bad weights give NaN."""
+    rows, dtype = x.value.shape[0], x.value.dtype
+    if weights is None:
+        return jnp.full(rows, 1 / rows, dtype)
+    weights = jnp.asarray(weights, dtype)
+    weights = weights / lax.stop_gradient(jnp.abs(weights).max())
+    return jnp.where(weights < 0, jnp.nan, weights / weights.sum())
+
+
+def _heaviest_row(values: Array, shares: Array) -> Array:
+    # A masked sum, since a gather would collect sharded rows on one device.
+    index = jnp.arange(len(shares))
+    first = jnp.where(shares == shares.max(), index, len(shares)).min()
+    return jnp.where((index == first)[:, None], values, 0).sum(axis=0)
+
+
+def _from_origin(x: Inputs, origin: Array) -> Array:
+    moved = x.value - origin[None]
+    return moved if x.remainder is None else moved + x.remainder
+
+
+@dataclass(frozen=True)
+class ScaledBasis(Basis):
+    """A basis that standardises its inputs first. Training never moves the scaler."""
+
+    scaler: Scaler
+
+    @abc.abstractmethod
+    def expand(self, z: Array) -> Array:
+        """The features of standardised inputs."""
+
+    def __call__(self, x: Array) -> Array:
+        return self._evaluate(Inputs(x))
+
+    def _evaluate(self, x: Inputs) -> Array:
+        return self.expand(self.scaler(x))
+
+    def parameters(self) -> dict[str, Any]:
+        return {}
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        return self

@@ -1,0 +1,152 @@
+"""Refusing misuse. Shapes are always checked, and values whenever they are concrete."""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MAX_BYTES = 16 * 2**30
+
+
+def is_traced(value: Any) -> bool:
+    """Whether a transform hides the values of any leaf."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """`value` as an array of real numbers. Host data stays on the host, in its own precision."""
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    if not isinstance(value, jax.Array):
+        value = _host_array(name, value)
+    if not (jnp.isdtype(value.dtype, ("bool", "integral", "real floating"))):
+        raise TypeError(f"{name} has dtype {value.dtype}; expected real numbers. Convert it first.")
+    return value
+
+
+def _host_array(name: str, value: Any) -> np.ndarray:
+    if value is None or hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a dense array of numbers.")
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; expected none. Drop or fill them first.")
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "US":
+            raise ValueError("it holds text")
+        if array.dtype.kind in "Mm":
+            raise ValueError("it holds dates or durations")
+        return array.astype(float) if array.dtype.kind == "O" else array
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} is not a rectangular array of numbers: {error}. Encode text, labels and "
+            "dates as numbers, and drop or fill missing cells."
+        ) from None
+
+
+def require(name: str, array: Any, holds: Callable[[Any, Any], Any], expected: str) -> None:
+    """Raises, naming the first bad row, unless `holds(xp, array)` is true everywhere.
+
+    `xp` is NumPy or `jax.numpy`, whichever avoids moving the array. A traced array passes.
+    """
+    if is_traced(array):
+        return
+    if array.ndim == 0:
+        array = np.asarray(array)
+    xp = jnp if isinstance(array, jax.Array) else np
+    with jax.ensure_compile_time_eval():
+        good = holds(xp, array)
+        if good.all():
+            return
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        raise ValueError(f"{name} has a bad value on some process; expected {expected}.")
+    at = np.unravel_index(np.argmin(np.asarray(good)), array.shape)
+    place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), at, strict=False))
+    found = f"has {np.asarray(array)[at]} in {place}" if place else f"is {array}"
+    raise ValueError(f"{name} {found}; expected {expected}.")
+
+
+def finite(name: str, value: Any) -> Any:
+    """`value` as an array, with no NaN or infinity in the precision that JAX will give it."""
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    largest = float(jnp.finfo(dtype).max)
+    expected = f"finite {dtype} numbers. Drop, fill or rescale such values first"
+    require(name, array, lambda xp, a: (a >= -largest) & (a <= largest), expected)
+    return array
+
+
+def non_negative(name: str, value: Any) -> Any:
+    """`value` as a finite floating-point array of zeros or more."""
+    array = to_float(finite(name, value))
+    require(name, array, lambda xp, a: a >= 0, "zero or more")
+    return array
+
+
+def positive(name: str, value: Any) -> Any:
+    """`value` as a finite floating-point array above zero."""
+    array = to_float(finite(name, value))
+    require(name, array, lambda xp, a: a > 0, "a positive number")
+    return array
+
+
+def to_float(array: Any) -> Any:
+    """Integers and booleans in the default float type; floats as they are."""
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return array if is_float else array.astype(jnp.result_type(float))
+
+
+def scalar(name: str, array: Any) -> Any:
+    """`array`, which must be a single number."""
+    if array.ndim:
+        raise ValueError(
+            f"{name} has shape {array.shape}; expected one number. Use jax.vmap to sweep it."
+        )
+    return array
+
+
+def size(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a Python integer of at least `least`."""
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(
+            f"{name} is {value!r}; expected a Python integer. Sizes fix shapes, so they cannot "
+            "be traced: loop over them, or make them static."
+        ) from None
+    if number < least:
+        raise ValueError(f"{name} is {number}; expected at least {least}.")
+    return number
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """`value`, which must be one of the names in `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, options))}.")
+    return value
+
+
+def random_key(key: Any) -> Any:
+    """`key`, which must be a single JAX random key, typed or raw."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = shape == () and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not typed and not (shape in ((2,), (4,)) and dtype == jnp.uint32):
+        found = f"a {type(key).__name__}" + (f" of shape {shape}" if shape else "")
+        raise TypeError(
+            f"key is {found}; expected one random key, such as jax.random.key(0). "
+            "Use jax.vmap for several."
+        )
+    return key
+
+
+def memory(work: str, needed: int, max_bytes: int, alternative: str) -> None:
+    """Refuses work whose estimated memory is over the caller's limit, before any is allocated."""
+    if needed > max_bytes:
+        raise ValueError(
+            f"{work} needs about {needed / 2**30:,.3g} GiB, over the limit of "
+            f"{max_bytes / 2**30:,.3g} GiB. {alternative}, or raise max_bytes."
+        )

@@ -1,0 +1,69 @@
+import contextlib
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+
+from benchmarks import tables
+
+matplotlib.use("Agg")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    """Runs a test with x64 off and on."""
+    with jax.enable_x64(request.param is np.float64):
+        yield request.param
+
+
+@pytest.fixture
+def data_folder():
+    if not tables.DATA.is_dir():
+        pytest.skip("the public tables are not in ../shared/data")
+    return tables.DATA.parent
+
+
+@pytest.fixture
+def table(data_folder):
+    """`table(name)` gives `(x, y, classes)`."""
+    return tables.load
+
+
+@pytest.fixture
+def no_compilation():
+    """A context in which tracing or compiling anything fails the test."""
+
+    @contextlib.contextmanager
+    def watch():
+        events = []
+
+        def listen(event, duration, **details):
+            if event.startswith("/jax/core/compile/"):
+                events.append((event, details))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        assert not events
+
+    return watch
