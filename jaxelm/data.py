@@ -87,7 +87,7 @@ def as_inputs(x: Any, name: str = "x", *, allow_empty: bool = False) -> Inputs:
     if array.shape[1] == 0 or (not allow_empty and array.shape[0] == 0):
         raise ValueError(f"{name} has shape {array.shape}; expected at least one row and input.")
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
-    if jax.config.jax_enable_x64 or array.dtype.itemsize < (8 if is_float else 4):
+    if jnp.result_type(float) == np.float64 or array.dtype.itemsize < (8 if is_float else 4):
         return Inputs(checks.to_float(array))
     value = array.astype(np.float32)
     if isinstance(array, np.ndarray):

@@ -32,7 +32,7 @@ class Basis(abc.ABC):
 
     def with_parameters(self, parameters: dict[str, Any]) -> Self:
         """This basis with new values for everything in `parameters()`."""
-        return jax.tree.structure(self).unflatten(parameters.get("leaves", []))
+        return jax.tree.unflatten(jax.tree.structure(self), parameters.get("leaves", []))
 
     def _evaluate(self, x: Inputs) -> Array:
         """The features of rows that may carry more detail than float32 holds."""
