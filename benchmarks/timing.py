@@ -1,0 +1,54 @@
+"""Timing two sides fairly, and the record of one comparison."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import jax
+
+# Idle BLAS and OpenMP threads spin for a moment, and would take a core from the next side.
+_SETTLE_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median warm time, the first call's time, and what the last call returned."""
+
+    seconds: float
+    first: float
+    value: object
+
+
+@dataclass(frozen=True)
+class Result:
+    """One size of one kind of work. The errors are short text, in the work's own measure."""
+
+    work: str
+    size: str
+    peer: str
+    seconds: float
+    peer_seconds: float
+    first_call: float
+    error: str = ""
+    peer_error: str = ""
+
+    @property
+    def ratio(self):
+        return self.peer_seconds / self.seconds
+
+
+def take_turns(*sides, repeats=3):
+    """Warms each callable once, then times them in turn. Gives one `Timing` for each."""
+    first = [_timed(side)[0] for side in sides]
+    rounds = [[_timed(side) for side in sides] for _ in range(repeats)]
+    return [
+        Timing(statistics.median(seconds for seconds, _ in runs), cold, runs[-1][1])
+        for cold, runs in zip(first, zip(*rounds, strict=True), strict=True)
+    ]
+
+
+def _timed(side):
+    time.sleep(_SETTLE_SECONDS)
+    start = time.perf_counter()
+    value = jax.block_until_ready(side())
+    return time.perf_counter() - start, value
