@@ -3,15 +3,20 @@
 from jaxelm.basis.affine import constant, linear
 from jaxelm.basis.base import Basis
 from jaxelm.basis.callables import functions
+from jaxelm.basis.clustering import kmeans
 from jaxelm.basis.combined import concat
 from jaxelm.basis.hidden_layer import neurons, random
+from jaxelm.basis.radial_units import radial, radial_at
 
 __all__ = [
     "Basis",
     "concat",
     "constant",
     "functions",
+    "kmeans",
     "linear",
     "neurons",
+    "radial",
+    "radial_at",
     "random",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -42,13 +43,31 @@ KERNELS: dict[str, Callable[[Array], Array]] = {
     "wendland": _wendland,
 }
 
+# These underflow a few widths out, so they are normalised from their logarithms.
+_LOGARITHMS: dict[str, Callable[[Array], Array]] = {
+    "gaussian": lambda q: -q / 2,
+    "matern12": lambda q: -safe_sqrt(q),
+    "matern32": lambda q: jnp.log1p(safe_sqrt(3 * q)) - safe_sqrt(3 * q),
+    "matern52": lambda q: jnp.log1p(safe_sqrt(5 * q) + 5 * q / 3) - safe_sqrt(5 * q),
+}
+
 # These have a finite slope in q at zero, so they do not magnify rounding in a small distance.
 SMOOTH_IN_Q = frozenset(KERNELS) - {"linear", "matern12"}
 
 
 def apply_kernel(kernel: Kernel, q: Array) -> Array:
     """The kernel's value. The caller's own kernel takes the distance in widths, not its square."""
+    if kernel != "gaussian":
+        q = jnp.maximum(q, 0)  # Rounding can leave it just below zero, where roots fail.
     return KERNELS[kernel](q) if isinstance(kernel, str) else kernel(safe_sqrt(q))
+
+
+def normalized_kernel(kernel: Kernel, q: Array) -> Array:
+    """The kernel's values over their sum in each row; zeros in a row that no unit reaches."""
+    if isinstance(kernel, str) and kernel in _LOGARITHMS:
+        return jax.nn.softmax(_LOGARITHMS[kernel](jnp.maximum(q, 0)), axis=1)
+    values = apply_kernel(kernel, q)
+    return values / nonzero(values.sum(axis=1, keepdims=True))
 
 
 def check_kernel(kernel: Kernel) -> Kernel:

@@ -1,0 +1,192 @@
+"""Weighted k-means, which places radial units."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxelm import checks
+from jaxelm.basis.scaling import Scaler, fit_scaler, row_shares
+from jaxelm.chunks import chunk_rows, map_chunks
+from jaxelm.data import Inputs, as_inputs, as_weights
+from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
+
+STEPS = 300
+# Lloyd's steps end when the centres' squared movement is this share of an input's variance.
+_TOLERANCE = 1e-4
+_BLOCK_ROWS = 128
+
+
+class Clusters(NamedTuple):
+    """What k-means found.
+
+    Attributes:
+        centers: `(clusters, inputs)`.
+        labels: `(rows,)`, the index of each row's nearest centre.
+        inertia: the weighted sum of squared distances from rows to their centres.
+    """
+
+    centers: Array
+    labels: Array
+    inertia: Array
+
+
+def kmeans(
+    key: Array,
+    x: Any,
+    clusters: int,
+    *,
+    weights: Any = None,
+    starts: Any = None,
+    steps: int = STEPS,
+) -> Clusters:
+    """Lloyd's k-means from greedy k-means++ starts, in the units of `x`.
+
+    An empty cluster moves to the row farthest from any centre. With more clusters than distinct
+    rows, some centres repeat. Traced bad input gives NaN centres and labels of −1.
+
+    Args:
+        key: a JAX random key.
+        x: `(rows, inputs)` or `(rows,)`.
+        clusters: the number of centres.
+        weights: one per row.
+        starts: `(clusters, inputs)` centres to start from, in place of random ones.
+        steps: the most steps to take.
+    """
+    inputs, clusters = as_inputs(x), checks.size("clusters", clusters)
+    rows, columns = inputs.value.shape
+    if starts is not None:
+        starts = as_inputs(starts, "starts")
+        if starts.value.shape != (clusters, columns):
+            raise ValueError(
+                f"starts has shape {starts.value.shape}; expected one row for each cluster, "
+                f"({clusters}, {columns})."
+            )
+    key, weights = checks.random_key(key), as_weights(weights, rows)
+    return _kmeans(key, inputs, weights, starts, checks.size("steps", steps), clusters=clusters)
+
+
+@compiled("clusters")
+def _kmeans(
+    key: Array, x: Inputs, weights: Array | None, starts: Inputs | None, steps: int, clusters: int
+) -> Clusters:
+    x, starts = cast((x, starts), float_type(x))
+    shares = row_shares(x, weights)
+    scaler = isotropic_scaler(x, weights)
+    z = scaler(x)
+    centers = find_centers(key, z, shares, clusters, starts and scaler(starts), steps)
+    labels = nearest(z, centers)[0]
+    gaps = jnp.where(shares[:, None] > 0, z - centers[labels], 0)
+    squares = jnp.square(gaps).sum(axis=1)
+    inertia = (squares if weights is None else squares * weights.astype(z.dtype)).sum()
+    valid = all_finite((scaler, starts))
+    centers, inertia = nan_unless(valid, (scaler.invert(centers), inertia * scaler.scale[0] ** 2))
+    return Clusters(centers, jnp.where(valid, labels, -1), inertia)
+
+
+def isotropic_scaler(x: Inputs, weights: Array | None) -> Scaler:
+    """Centres the inputs and gives them all one scale, which keeps their geometry."""
+    each = fit_scaler(x, weights)
+    varies = ((row_shares(x, weights)[:, None] > 0) & (each(x) != 0)).any(axis=0)
+    return lax.stop_gradient(rescaled(each, nonzero(jnp.where(varies, each.scale, 0).max())))
+
+
+def rescaled(scaler: Scaler, scale: Array) -> Scaler:
+    """A scaler with the same origin and another scale."""
+    scale = jnp.broadcast_to(scale, scaler.scale.shape)
+    return Scaler(scaler.shift, scale, scaler.offset * scaler.scale / scale)
+
+
+def find_centers(
+    key: Array, z: Array, shares: Array, count: int, starts: Array | None = None, steps: int = STEPS
+) -> Array:
+    """The k-means centres of centred rows. Derivatives hold each row's cluster fixed."""
+    # Rows of weight zero become copies of a real row, so no choice among rows can go wrong.
+    z = jnp.where(shares[:, None] > 0, z, z[shares.argmax()][None])
+    live = z, shares
+    z, shares, starts = lax.stop_gradient((z, shares, starts))
+    tolerance = _TOLERANCE * matmul(shares, z * z).mean()
+
+    def unsettled(state: tuple[Any, ...]) -> Array:
+        _, _, movement, step = state
+        return (movement > tolerance) & (step < steps)
+
+    def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        before, _, _, step = state
+        labels, squares = nearest(z, before)
+        centers, mass = _means(z, shares, labels, before)
+        centers = _fill_empty(z, squares, centers, mass == 0)
+        return centers, labels, jnp.square(centers - before).sum(), step + 1
+
+    starts = _spread_starts(key, z, shares, count) if starts is None else starts
+    state = starts, jnp.zeros(len(z), jnp.int32), jnp.array(jnp.inf, z.dtype), 0
+    centers, labels, _, _ = lax.while_loop(unsettled, improve, state)
+    return _means(*live, labels, centers)[0]
+
+
+def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
+    """Each row's nearest centre, and its squared distance."""
+    sizes = jnp.square(centers).sum(axis=1)
+    index = jnp.arange(len(centers), dtype=z.dtype)
+
+    def search(chunk: Array) -> tuple[Array, Array]:
+        scores = matmul(-2 * centers, chunk.T) + sizes[:, None]
+        least = scores.min(axis=0)
+        # Two plain minima vectorise, where argmin does not.
+        labels = jnp.where(scores == least[None], index[:, None], index[-1]).min(axis=0)
+        return labels.astype(jnp.int32), jnp.maximum(least + jnp.square(chunk).sum(axis=1), 0)
+
+    return map_chunks(search, z, chunk_rows(len(centers)))
+
+
+def _means(z: Array, shares: Array, labels: Array, otherwise: Array) -> tuple[Array, Array]:
+    """Each cluster's mean, or its row of `otherwise` if it is empty, and its share of the rows."""
+    # Summing the gaps, which are small, keeps a long sum accurate.
+    gaps = jnp.column_stack([z - otherwise[labels], jnp.ones_like(shares)])
+    sums = jax.ops.segment_sum(shares[:, None] * gaps, labels, len(otherwise))
+    return otherwise + sums[:, :-1] / nonzero(sums[:, -1:]), sums[:, -1]
+
+
+def _fill_empty(z: Array, squares: Array, centers: Array, empty: Array) -> Array:
+    """Moves empty clusters, one by one, to the row that is then farthest from its centre."""
+    rounding = 16 * jnp.finfo(z.dtype).eps * jnp.square(z).sum(axis=1)
+
+    def fill(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        centers, empty, room = state
+        cluster, row = empty.argmax(), z[room.argmax()]
+        room = jnp.minimum(room, jnp.square(z - row[None]).sum(axis=1))
+        return centers.at[cluster].set(row), empty.at[cluster].set(False), room
+
+    state = centers, empty, squares - rounding
+    return lax.while_loop(lambda s: s[1].any() & (s[2] > 0).any(), fill, state)[0]
+
+
+def _spread_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
+    """k-means++: draws a few rows by squared distance, and keeps the one that helps most."""
+    draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), jnp.float32)
+    columns, sizes = z.T, jnp.square(z).sum(axis=1)
+
+    def add(squares: Array, uniform: Array) -> tuple[Array, Array]:
+        rows = _draw_rows(shares * squares, uniform)
+        to_rows = matmul(-2 * z[rows], columns) + sizes[rows, None] + sizes[None]
+        options = jnp.clip(to_rows, 0, squares[None])
+        best = matmul(options, shares).argmin()
+        return options[best], rows[best]
+
+    # No row is farther than this from another, so the first draw goes by weight alone.
+    return z[lax.scan(add, jnp.full_like(sizes, 4 * sizes.max()), draws.astype(z.dtype))[1]]
+
+
+def _draw_rows(odds: Array, uniform: Array) -> Array:
+    """Inverts the cumulative odds, by block and then by row: one long running sum is slow."""
+    blocks = jnp.pad(odds, (0, -len(odds) % _BLOCK_ROWS)).reshape(-1, _BLOCK_ROWS)
+    totals = blocks.sum(axis=1)
+    ends = jnp.cumsum(totals)
+    targets = uniform * ends[-1]
+    block = (ends[None, :-1] <= targets[:, None]).sum(axis=1)
+    targets = targets - (ends - totals)[block]
+    row = (jnp.cumsum(blocks[block], axis=1)[:, :-1] <= targets[:, None]).sum(axis=1)
+    return jnp.minimum(block * _BLOCK_ROWS + row, len(odds) - 1)

@@ -1,0 +1,189 @@
+"""Radial units: features that depend on the distance to a centre."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxelm import checks
+from jaxelm.basis.base import STATIC
+from jaxelm.basis.clustering import find_centers, isotropic_scaler, nearest, rescaled
+from jaxelm.basis.distances import squared_distances
+from jaxelm.basis.kernels import SMOOTH_IN_Q, Kernel, apply_kernel, check_kernel, normalized_kernel
+from jaxelm.basis.scaling import ScaledBasis, fit_scaler, row_shares
+from jaxelm.chunks import chunk_rows, map_chunks
+from jaxelm.data import Inputs, as_inputs, as_weights
+from jaxelm.linalg.products import nonzero
+from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
+
+# The default width, in distances to the next centre: neighbours overlap well.
+_OVERLAP = 1.5
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Radial(ScaledBasis):
+    """`kernel(‖(x − center) / width‖)` for each unit.
+
+    Attributes:
+        locations: `(units, inputs)` centres in standardised coordinates.
+        log_widths: logarithms of the widths in those coordinates, `(units or 1, inputs or 1)`.
+        kernel: the profile's name, or a callable.
+        normalize: whether each row of features is divided by its sum.
+    """
+
+    locations: Array
+    log_widths: Array
+    kernel: Kernel = field(default="gaussian", metadata=STATIC)
+    normalize: bool = field(default=False, metadata=STATIC)
+
+    @property
+    def centers(self) -> Array:
+        """`(units, inputs)` centres in the caller's units."""
+        return self.scaler.invert(self.locations)
+
+    @property
+    def widths(self) -> Array:
+        """`(units, inputs)` widths in the caller's units, repeated where they are shared."""
+        widths = jnp.exp(self.log_widths) * self.scaler.scale[..., None, :]
+        return jnp.broadcast_to(widths, self.locations.shape)
+
+    def expand(self, z: Array) -> Array:
+        smooth = isinstance(self.kernel, str) and self.kernel in SMOOTH_IN_Q
+        q = squared_distances(z, self.locations, self.log_widths, exact=not smooth)
+        return (normalized_kernel if self.normalize else apply_kernel)(self.kernel, q)
+
+    def parameters(self) -> dict[str, Any]:
+        return {"centers": self.locations, "widths": self.log_widths}
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        return replace(self, locations=parameters["centers"], log_widths=parameters["widths"])
+
+
+def radial(
+    key: Array,
+    x: Any,
+    units: int,
+    *,
+    kernel: Kernel = "gaussian",
+    width: Any = None,
+    width_per: str = "unit",
+    normalize: bool = False,
+    standardize: bool = True,
+    weights: Any = None,
+) -> Radial:
+    """Radial units on the k-means centres of the standardised inputs.
+
+    Args:
+        key: a JAX random key.
+        x: `(rows, inputs)` or `(rows,)`.
+        units: the number of units.
+        kernel: as in `radial_at`.
+        width: one positive number, in standard deviations of the inputs. It is traced.
+            `None` takes each width from the gaps between centres and rows.
+        width_per: what has a width of its own to train: the whole `"network"`, each `"unit"`,
+            or each `"input"` of each unit.
+        normalize: divide each row of features by its sum.
+        standardize: `False` clusters the inputs as they are, and takes `width` in their units.
+        weights: row weights for the statistics and the clustering.
+    """
+    inputs = as_inputs(x)
+    return _on_clusters(
+        checks.random_key(key),
+        inputs,
+        as_weights(weights, len(inputs.value)),
+        None if width is None else checks.scalar("width", checks.positive("width", width)),
+        units=checks.size("units", units),
+        kernel=check_kernel(kernel),
+        width_per=checks.choice("width_per", width_per, ("network", "unit", "input")),
+        normalize=normalize,
+        standardize=standardize,
+    )
+
+
+def radial_at(
+    centers: Any, width: Any, *, kernel: Kernel = "gaussian", normalize: bool = False
+) -> Radial:
+    """Radial units where the caller says, in the caller's units.
+
+    With `r = ‖(x − center) / width‖`, the `"gaussian"` kernel is `exp(−r² / 2)`. SciPy's
+    `"inverse_quadratic"`, `"inverse_multiquadric"`, `"multiquadric"`, `"linear"`,
+    `"thin_plate_spline"`, `"cubic"` and `"quintic"` have its signs, and `epsilon = 1 / width`.
+    `"matern12"`, `"matern32"` and `"matern52"` are Matérn's, and `"wendland"` is zero from `r = 1`.
+
+    Args:
+        centers: `(units, inputs)`, or `(units,)` for one input.
+        width: positive; one number, `(units,)`, `(1, inputs)` or `(units, inputs)`.
+            Training keeps shared widths shared.
+        kernel: one of the names above, or an elementwise function of `r`.
+        normalize: divide each row of features by its sum.
+    """
+    centers, width = as_inputs(centers, "centers"), checks.positive("width", width)
+    units, inputs = centers.value.shape
+    if width.shape not in ((), (units,), (units, 1), (1, inputs), (units, inputs)):
+        raise ValueError(
+            f"width has shape {width.shape}; expected one number, ({units},) for one per unit, "
+            f"(1, {inputs}) for one per input, or ({units}, {inputs})."
+        )
+    return _at_centers(centers, width, kernel=check_kernel(kernel), normalize=normalize)
+
+
+@compiled("units", "kernel", "width_per", "normalize", "standardize")
+def _on_clusters(
+    key: Array,
+    x: Inputs,
+    weights: Array | None,
+    width: Array | None,
+    units: int,
+    kernel: Kernel,
+    width_per: str,
+    normalize: bool,
+    standardize: bool,
+) -> Radial:
+    x, width = cast((x, width), float_type(x))
+    scaler = fit_scaler(x, weights) if standardize else isotropic_scaler(x, weights)
+    if width is not None and not standardize:
+        width = width / scaler.scale[0]
+    shares = row_shares(x, weights)
+    z = jnp.where(shares[:, None] > 0, scaler(x), 0)
+    centers = find_centers(key, z, shares, units)
+    if width is None:
+        log_widths = _natural_log_widths(z, shares, centers)
+    else:
+        log_widths = jnp.full((units, 1), jnp.log(width))
+    if width_per == "network":
+        log_widths = log_widths.mean(keepdims=True)
+    elif width_per == "input":
+        log_widths = jnp.broadcast_to(log_widths, centers.shape)
+    return _nan_unless_finite(Radial(scaler, centers, log_widths, kernel, normalize))
+
+
+def _natural_log_widths(z: Array, shares: Array, centers: Array) -> Array:
+    """Widths that reach the next centre, which few inputs need, and the rows, which many need."""
+
+    def to_next(some: Array) -> Array:
+        q = squared_distances(some, centers, jnp.zeros((1, 1), z.dtype), exact=True)
+        q = jnp.where(q > jnp.finfo(z.dtype).eps, q, jnp.inf).min(axis=1)
+        return jnp.where(q < jnp.inf, q, 0)
+
+    labels = nearest(*lax.stop_gradient((z, centers)))[0]
+    to_rows = (shares[:, None] * jnp.square(z - centers[labels])).sum()
+    squares = map_chunks(to_next, centers, chunk_rows(len(centers))) + to_rows
+    return jnp.log(_OVERLAP**2 * nonzero(squares))[:, None] / 2
+
+
+@compiled("kernel", "normalize")
+def _at_centers(centers: Inputs, width: Array, kernel: Kernel, normalize: bool) -> Radial:
+    centers, width = cast((centers, width), float_type(centers))
+    width = width if width.ndim == 2 else width.reshape(-1, 1)
+    # Coordinates are typical widths from the centres' mean, which suits training too.
+    typical = lax.stop_gradient(width[0] * jnp.exp(jnp.log(width / width[:1]).mean(axis=0)))
+    scaler = rescaled(lax.stop_gradient(fit_scaler(centers)), typical)
+    log_widths = jnp.log(jnp.where(width > 0, width, jnp.nan) / typical[None])
+    return _nan_unless_finite(Radial(scaler, scaler(centers), log_widths, kernel, normalize))
+
+
+def _nan_unless_finite(basis: Radial) -> Radial:
+    return nan_unless(all_finite(basis), basis)
