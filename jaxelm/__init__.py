@@ -3,7 +3,7 @@
 A model is a basis and a linear readout: `features(basis, x) @ coef + intercept`.
 """
 
-from jaxelm import basis
+from jaxelm import basis, datasets, metrics
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.status import Status
 
@@ -11,7 +11,9 @@ __all__ = [
     "Model",
     "Status",
     "basis",
+    "datasets",
     "features",
+    "metrics",
     "predict",
     "predict_label",
     "predict_proba",
