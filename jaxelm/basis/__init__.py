@@ -6,6 +6,7 @@ from jaxelm.basis.callables import functions
 from jaxelm.basis.clustering import kmeans
 from jaxelm.basis.combined import concat
 from jaxelm.basis.hidden_layer import neurons, random
+from jaxelm.basis.polynomials import polynomial
 from jaxelm.basis.radial_units import radial, radial_at
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "kmeans",
     "linear",
     "neurons",
+    "polynomial",
     "radial",
     "radial_at",
     "random",
