@@ -4,9 +4,12 @@ A model is a basis and a linear readout: `features(basis, x) @ coef + intercept`
 """
 
 from jaxelm import basis, datasets, metrics
+from jaxelm.interpolation import interpolate
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.status import Status
+from jaxelm.svm import fit_svm, prune
 from jaxelm.textbook import gram, power_series
+from jaxelm.votes import fit_votes
 
 __all__ = [
     "Model",
@@ -14,10 +17,14 @@ __all__ = [
     "basis",
     "datasets",
     "features",
+    "fit_svm",
+    "fit_votes",
     "gram",
+    "interpolate",
     "metrics",
     "power_series",
     "predict",
     "predict_label",
     "predict_proba",
+    "prune",
 ]
