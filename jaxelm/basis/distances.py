@@ -1,8 +1,16 @@
-"""Squared distances from rows to centres, measured in each centre's widths."""
+"""Squared distances from rows to centres, measured in each centre's widths.
+
+Expanding the square turns them into one matrix product, which is fast but cancels for a narrow
+unit far from the origin. A bound decides, and such a basis subtracts before it squares.
+"""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxelm.linalg.products import matmul
 from jaxelm.transforms import any_member
@@ -11,6 +19,7 @@ from jaxelm.transforms import any_member
 _FEW_INPUTS = 3
 # The expanded square of a centre this many squared widths from the origin loses ten bits.
 _LARGEST_REACH = 2.0**10
+_FEW_OUTPUTS = 2
 
 
 def squared_distances(z: Array, centers: Array, log_widths: Array, exact: bool = False) -> Array:
@@ -20,27 +29,55 @@ def squared_distances(z: Array, centers: Array, log_widths: Array, exact: bool =
         z: `(rows, inputs)`, roughly centred.
         centers: `(units, inputs)`.
         log_widths: `(units or 1, inputs or 1)`.
-        exact: always subtract before squaring. Otherwise one matrix product is used wherever
-            it is accurate, and a distance of zero may round to either side of zero.
+        exact: always subtract before squaring. Otherwise a distance of zero may round to either
+            side of zero.
     """
-    # Rows this far out would overflow the squares, and infinity less infinity is NaN.
-    farthest = float(jnp.finfo(z.dtype).max) ** (1 / 3)
-    z = jnp.clip(z, -farthest, farthest)
-    sharpness = jnp.exp(-log_widths)
+    operands = _in_range(z), centers, jnp.exp(-log_widths)
     if exact or z.shape[1] <= _FEW_INPUTS:
-        return _by_differences(z, centers, sharpness)
+        return _by_differences(*operands)
+
+    def by_product(*operands: Array) -> Array:
+        of_rows, of_units = _factors(*operands)
+        return matmul(of_rows, of_units.T)
+
+    return lax.cond(_cancels(*operands[1:]), _by_differences, by_product, *operands)
+
+
+def gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> Array:
+    """`exp(−q / 2) @ coef`, arranged for a cheap derivative. `coef` is `(units, outputs)`."""
+    operands = _in_range(z), centers, jnp.exp(-log_widths)
+
+    def by_differences(*operands: Array) -> Array:
+        return matmul(jnp.exp(-_by_differences(*operands) / 2), coef)
+
+    def by_product(*operands: Array) -> Array:
+        of_rows, of_units = _factors(*operands)
+        sums = _exp_sums if coef.shape[1] <= _FEW_OUTPUTS else _exp_sums.fun
+        return sums(of_rows, -of_units / 2, coef)
+
+    # What one branch keeps for its derivative, the other must fill with zeros: keep nothing.
+    return lax.cond(_cancels(*operands[1:]), jax.checkpoint(by_differences), by_product, *operands)
+
+
+def _in_range(z: Array) -> Array:
+    """Rows farther out would overflow the squares, and infinity less infinity is NaN."""
+    farthest = float(jnp.finfo(z.dtype).max) ** (1 / 3)
+    return jnp.clip(z, -farthest, farthest)
+
+
+def _cancels(centers: Array, sharpness: Array) -> Array:
     reach = lax.stop_gradient(jnp.square(centers * sharpness).sum(axis=1))
-    cancels = any_member((reach > _LARGEST_REACH).any())
-    return lax.cond(cancels, _by_differences, _by_product, z, centers, sharpness)
+    return any_member((reach > _LARGEST_REACH).any())
 
 
-def _by_product(z: Array, centers: Array, sharpness: Array) -> Array:
+def _factors(z: Array, centers: Array, sharpness: Array) -> tuple[Array, Array]:
+    """One matrix for the rows and one for the units, whose product is `q`."""
     precision = jnp.broadcast_to(jnp.square(sharpness), (len(centers), sharpness.shape[1]))
     squares = z * z if precision.shape[1] > 1 else (z * z).sum(axis=1, keepdims=True)
     pull = precision * centers
-    of_rows = jnp.concatenate([z, squares, jnp.ones_like(z[:, :1])], axis=1)
+    of_rows = [z, squares, jnp.ones_like(z[:, :1])]
     of_units = [-2 * pull, precision, (pull * centers).sum(axis=1, keepdims=True)]
-    return matmul(of_rows, jnp.concatenate(of_units, axis=1).T)
+    return jnp.concatenate(of_rows, axis=1), jnp.concatenate(of_units, axis=1)
 
 
 def _by_differences(z: Array, centers: Array, sharpness: Array) -> Array:
@@ -55,3 +92,34 @@ def _by_differences(z: Array, centers: Array, sharpness: Array) -> Array:
     by_input = z.T, centers.T, jnp.broadcast_to(sharpness, centers.shape).T
     start = jnp.zeros_like(z[:, :1] * centers[None, :, 0])
     return lax.scan(add, start, by_input, unroll=z.shape[1] <= _FEW_INPUTS)[0]
+
+
+@jax.custom_jvp
+def _exp_sums(of_rows: Array, of_units: Array, coef: Array) -> Array:
+    # With a row for each unit, no product in either pass has to transpose the features.
+    return matmul(coef.T, jnp.exp(matmul(of_units, of_rows.T))).T
+
+
+@functools.partial(_exp_sums.defjvp, symbolic_zeros=True)
+def _exp_sums_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Sums over units first, so the backward pass is one product with the features.
+
+    The last column of `of_rows` is ones, which lets the change in `coef` ride along.
+    """
+    (of_rows, of_units, coef), (d_rows, d_units, d_coef) = primals, tangents
+    values = jnp.exp(matmul(of_units, of_rows.T))
+
+    def contract(left: Array, right: Array) -> Array:
+        summed = matmul(right.reshape(len(coef), -1).T, values).reshape(*right.shape[1:], -1)
+        return (left.T[None] * summed).sum(axis=1).T
+
+    change = jnp.zeros((*coef.shape, of_units.shape[1]), coef.dtype)
+    if not isinstance(d_units, SymbolicZero):
+        change = coef[:, :, None] * d_units[:, None, :]
+    if not isinstance(d_coef, SymbolicZero):
+        change = change.at[:, :, -1].add(d_coef)
+    tangent = contract(of_rows, change)
+    if not isinstance(d_rows, SymbolicZero):
+        tangent += contract(d_rows, coef[:, :, None] * of_units[:, None, :])
+    # Inside a branch, XLA can turn a product with a single row into a slow loop.
+    return (coef.T[:, :, None] * values[None]).sum(axis=1).T, tangent

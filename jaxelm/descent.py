@@ -1,0 +1,223 @@
+"""The one training loop: any optax optimiser over any pytree, in one scan."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxelm import checks
+from jaxelm.transforms import all_finite, any_member, select
+
+Optimizer = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
+
+# Keeps the derivative of Adam's square root finite, and is far too small to change a step.
+_EPS_ROOT = 1e-30
+_FAR_ABOVE = 10
+
+
+class Point(NamedTuple):
+    """What an objective reports for one set of parameters.
+
+    Attributes:
+        loss: scaled so that about 1 is no better than a constant prediction.
+        gradient: of `loss`, in the form of the parameters.
+        answer: any pytree to hand back if this point is chosen.
+        score: a validation loss, if there is one. It then chooses the point.
+    """
+
+    loss: Array
+    gradient: Any
+    answer: Any
+    score: Array | None = None
+
+
+class OptState(NamedTuple):
+    """Where a run ended: the steps taken so far, and the optax optimiser's own state."""
+
+    step: Array
+    optimizer: Any
+
+
+class Descent(NamedTuple):
+    """The outcome of `descend`. The curves hold the value before each step."""
+
+    answer: Any
+    loss: Array
+    losses: Array
+    scores: Array | None
+    steps: Array
+    diverged: Array
+    state: OptState
+
+
+class _Progress(NamedTuple):
+    params: Any
+    state: OptState
+    latest: Point
+    best: Point
+    best_step: Array
+    running: Array
+
+
+def check_optimizer(optimizer: Any, learning_rate: Any) -> Any:
+    """Checks a built optimiser, or a function that builds one, and gives the learning rate."""
+    if isinstance(optimizer, optax.GradientTransformation):
+        if learning_rate is not None:
+            raise ValueError(
+                "learning_rate came with a built optimiser, which has its own. Pass "
+                "optimizer=optax.adam(rate), or optimizer=optax.adam with learning_rate=rate."
+            )
+        return None
+    if not callable(optimizer):
+        raise TypeError(
+            f"optimizer is {optimizer!r}; expected an optax optimiser such as optax.adam(1e-2), "
+            "or optax.adam with learning_rate."
+        )
+    if learning_rate is not None:
+        return checks.scalar("learning_rate", checks.non_negative("learning_rate", learning_rate))
+    try:
+        inspect.signature(optimizer).bind()
+    except TypeError:
+        raise ValueError(
+            "optimizer is a function that builds an optimiser; expected learning_rate with it."
+        ) from None
+    return None
+
+
+def build_optimizer(optimizer: Optimizer, learning_rate: Any) -> optax.GradientTransformation:
+    """The optimiser that a checked pair of arguments stands for."""
+    if isinstance(optimizer, optax.GradientTransformation):
+        return optimizer
+    root = inspect.signature(optimizer).parameters.get("eps_root")
+    options = {"eps_root": _EPS_ROOT} if root and root.default == 0 else {}
+    return optimizer(**options) if learning_rate is None else optimizer(learning_rate, **options)
+
+
+def descend(
+    objective: Callable[[Any, Array], Point],
+    params: Any,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    *,
+    state: OptState | None = None,
+    patience: Any = None,
+    exact_loss: Callable[[Any], Array] | None = None,
+) -> Descent:
+    """Takes `steps` steps, and answers with the last point; with the best, if there are scores.
+
+    A run has diverged if its loss is no longer finite, or ends above both 1 and ten times its
+    start. It then answers with the best point too.
+
+    Args:
+        objective: maps the parameters and the step's number to a `Point`. It is compiled once.
+        params: where to start.
+        optimizer: a built optimiser.
+        steps: how many steps to take.
+        state: of an earlier run, to continue.
+        patience: stop after this many steps without a better point. The curves then stay level.
+        exact_loss: maps an answer to its loss, where the objective's is only an estimate.
+    """
+    objective, optimizer = jax.jit(objective), optax.with_extra_args_support(optimizer)
+    state = _starting_state(optimizer, params, state)
+    first_step = state.step
+
+    def advance(before: _Progress) -> _Progress:
+        params, (step, inner) = before.params, before.state
+        point = objective(params, step)
+        gradient = jax.tree.map(_calm_near_zero, point.gradient)
+        value_fn = _for_line_search(objective, step)
+        updates, inner = optimizer.update(
+            gradient, inner, params, value=point.loss, grad=gradient, value_fn=value_fn
+        )
+        point = point._replace(gradient=None)
+        better = (_merit(point) < _merit(before.best)) & jnp.isfinite(point.loss)
+        best, best_step = select(better, (point, step), (before.best, before.best_step))
+        running = step < first_step + steps
+        if patience is not None:
+            running &= step - best_step < patience
+        moved = optax.apply_updates(params, updates), OptState(step + 1, inner)
+        params, state = select(running, moved, (params, before.state))
+        return _Progress(params, state, point, best, best_step, running)
+
+    def advance_if_running(before: _Progress) -> _Progress:
+        return select(before.running, advance(before), before)
+
+    def visit(now: _Progress, _: None) -> tuple[_Progress, Any]:
+        if patience is None:
+            now = advance(now)
+        else:
+            now = lax.cond(any_member(now.running), advance_if_running, lambda same: same, now)
+        return now, (now.latest.loss, now.latest.score)
+
+    shapes = objective.eval_shape(params, first_step)._replace(gradient=None)
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    blank = blank._replace(loss=blank.loss + jnp.inf, score=_plus_infinity(blank.score))
+    start = _Progress(params, state, blank, blank, first_step, jnp.bool_(True))
+    # One more visit than steps judges the last point, without a second copy of the objective.
+    end, (losses, scores) = lax.scan(
+        jax.checkpoint(visit, prevent_cse=False), start, None, steps + 1
+    )
+
+    first, last = losses[0], end.latest.loss
+    if exact_loss is not None:
+        first, last = (
+            exact_loss(objective(params, first_step).answer),
+            exact_loss(end.latest.answer),
+        )
+    sound = (last <= jnp.maximum(_FAR_ABOVE * first, 1)) & all_finite((last, end.latest.answer))
+    keep_best = (~sound | (scores is not None)) & jnp.isfinite(end.best.loss)
+    chosen = select(keep_best, end.best, end.latest)
+    return Descent(
+        chosen.answer,
+        chosen.loss if exact_loss is None else exact_loss(chosen.answer),
+        losses[:-1],
+        None if scores is None else scores[:-1],
+        end.state.step - first_step,
+        ~sound,
+        end.state,
+    )
+
+
+def _starting_state(optimizer: Any, params: Any, given: OptState | None) -> OptState:
+    fresh = OptState(jnp.int32(0), optimizer.init(params))
+    if given is None:
+        return fresh
+    if _layout(given) != _layout(fresh):
+        raise ValueError(
+            "opt_state does not fit this optimiser and these parameters; expected info.opt_state "
+            "from a run with the same optimiser, shapes and frozen parts."
+        )
+    return jax.tree.map(lambda old, new: jnp.asarray(old, jnp.result_type(new)), given, fresh)
+
+
+def _layout(tree: Any) -> Any:
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _merit(point: Point) -> Array:
+    return point.loss if point.score is None else point.score
+
+
+def _plus_infinity(score: Array | None) -> Array | None:
+    return None if score is None else score + jnp.inf
+
+
+def _calm_near_zero(gradient: Array) -> Array:
+    """The same values. An optimiser's root of a vanishing square has no derivative to pass back."""
+    vanishes = jnp.abs(gradient) < jnp.finfo(gradient.dtype).tiny ** 0.4
+    return jnp.where(vanishes, lax.stop_gradient(gradient), gradient)
+
+
+def _for_line_search(objective: Callable[[Any, Array], Point], step: Array) -> Callable[..., Array]:
+    """The loss as a function whose derivative is the gradient that the objective reports."""
+
+    def value(params: Any) -> Array:
+        fixed = lax.stop_gradient(params)
+        point = objective(fixed, step)
+        return point.loss + optax.tree.vdot(point.gradient, optax.tree.sub(params, fixed))
+
+    return value
