@@ -1,19 +1,22 @@
 """Kernel systems with side conditions: `(K + diag(s))·c + P·d = b` and `Pᵀc = e`."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, lu_factor, lu_solve
 
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.transforms import any_member
 
 Pair = tuple[Array, Array]
 
+# Up to here, outer products fuse into one pass, where a product would fill another matrix.
+_FEW_TERMS = 8
+
 
 def solve_saddle(
-    kernel: Array, smoothing: Array, side: Array, active: Array, right: Pair
+    kernel: Array, smoothing: Array, side: Array, active: Array, right: Pair, definite: bool = True
 ) -> tuple[Pair, Array, Pair]:
     """Solves the system on the `active` rows alone; `c` is zero on the others.
 
@@ -25,6 +28,7 @@ def solve_saddle(
         side: `P`, `(rows, terms)`. If its columns are dependent, `d` has the least norm.
         active: `(rows,)` booleans.
         right: `b`, `(rows, outputs)`, and `e`, `(terms, outputs)`.
+        definite: whether `cᵀKc ≥ 0` wherever `Pᵀc = 0`. Then Cholesky does, for half LU's work.
 
     Returns:
         `(c, d)`; and, by which to judge them, the residual of the first equation and the
@@ -42,27 +46,27 @@ def solve_saddle(
         return times_kernel(c) + matmul(side, d), matmul(side.T, c)
 
     span, inverse = _span_and_inverse(lax.stop_gradient(side))
-    spread = lax.stop_gradient(times_kernel(span))
-    solve_projected = _factor(*lax.stop_gradient((kernel, smoothing)), active, span, spread)
+    matrix = lax.stop_gradient((kernel, smoothing, active, span, times_kernel(span)))
+    solve_projected = _factor(*matrix, definite)
 
     def project(c: Array) -> Array:
         return jnp.where(keep, c - matmul(span, matmul(span.T, c)), 0)
 
-    def correct(residual: Array) -> tuple[Array, Array]:
-        change = project(solve_projected(project(residual)))
-        return change, residual - times_kernel(change)
-
-    def solve(_: object, right: Pair) -> Pair:
+    def solve(_: object, right: Pair) -> tuple[Pair, tuple[Array, Pair]]:
         b, e = right
-        start = matmul(inverse.T, e)
-        first, rest = correct(b - times_kernel(start))
-        second, rest = correct(rest)  # Takes back what the factors' shift changed.
-        return start + first + second, matmul(inverse, rest)
 
-    solution = lax.custom_linear_solve(apply, right, solve, symmetric=True)
-    residual = right[0] - apply(solution)[0]
-    change, rest = correct(residual)
-    return solution, *lax.stop_gradient((residual, (change, matmul(inverse, rest))))
+        def refine(c: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
+            rest = b - times_kernel(c)
+            d = matmul(inverse, rest)
+            return c + project(solve_projected(project(rest))), (c, d, rest - matmul(side, d))
+
+        # One pass solves, one takes back what the factors' shift changed, and one checks.
+        last, (c, d, residual) = lax.scan(refine, matmul(inverse.T, e), length=3)
+        change = last - c[-1]
+        return (c[-1], d[-1]), (residual[-1], (change, -matmul(inverse, times_kernel(change))))
+
+    solution, evidence = lax.custom_linear_solve(apply, right, solve, symmetric=True, has_aux=True)
+    return solution, *evidence
 
 
 def _span_and_inverse(side: Array) -> Pair:
@@ -74,32 +78,23 @@ def _span_and_inverse(side: Array) -> Pair:
 
 
 def _factor(
-    kernel: Array, smoothing: Array, active: Array, span: Array, spread: Array
+    kernel: Array, smoothing: Array, active: Array, span: Array, spread: Array, definite: bool
 ) -> Callable[[Array], Array]:
-    """A solver for the kernel matrix on the vectors orthogonal to `span`.
-
-    There the usual kernels are positive definite, so Cholesky does for half the work of LU.
-    `spread` is the matrix times `span`.
-    """
+    """A solver for the matrix on the vectors orthogonal to `span`. `spread` is their product."""
     rows, terms = span.shape
     size = nonzero(jnp.abs(kernel).max())
-    # Rounding the kernel's entries moves its eigenvalues this far, to either side of zero.
-    shift = 2 * rows**0.5 * jnp.finfo(kernel.dtype).eps * size
     on_span = matmul(span.T, spread) + (size + smoothing.max()) * jnp.eye(terms, dtype=size.dtype)
     half = spread - matmul(span, on_span) / 2
+    left, right = jnp.vstack([half.T, span.T]), jnp.vstack([span.T, half.T])
+    update = sum(map(jnp.outer, left, right)) if terms <= _FEW_TERMS else matmul(left.T, right)
+    # Rounding in the kernel's entries moves its eigenvalues about this far, to either side of
+    # zero. A radial kernel's diagonal should be constant, so it shows any larger rounding.
+    shift = 2 * rows**0.5 * jnp.finfo(kernel.dtype).eps * size + 4 * jnp.ptp(kernel.diagonal())
     diagonal = jnp.where(active, smoothing + shift, size)
-
-    def projected() -> Array:
-        update = matmul(jnp.hstack([half, span]), jnp.hstack([span, half]).T)
-        kept = jnp.where(active[:, None] & active[None], kernel, 0)
-        return kept - update + jnp.where(jnp.eye(rows, dtype=bool), diagonal[None], 0)
-
-    # The transpose of a symmetric matrix costs nothing, and has LAPACK's layout.
-    lower = lax.linalg.cholesky(projected().T, symmetrize_input=False)
-    indefinite = any_member(jnp.isnan(lower[-1, -1]))
-    factors, pivots = lax.cond(
-        indefinite, lambda: lu_factor(projected()), lambda: (lower, jnp.zeros(rows, jnp.int32))
-    )
-    return lambda b: lax.cond(
-        indefinite, lambda: lu_solve((factors, pivots), b), lambda: cho_solve((factors, True), b)
-    )
+    matrix = jnp.where(active[:, None] & active[None], kernel, 0) - update
+    # Transposing a symmetric matrix gives LAPACK's layout for nothing.
+    matrix = (matrix + jnp.where(jnp.eye(rows, dtype=bool), diagonal[None], 0)).T
+    if definite:
+        upper = lax.linalg.cholesky(matrix, symmetrize_input=False).T
+        return partial(cho_solve, (upper, False))
+    return partial(lu_solve, lu_factor(matrix))
