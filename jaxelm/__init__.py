@@ -4,19 +4,25 @@ A model is a basis and a linear readout: `features(basis, x) @ coef + intercept`
 """
 
 from jaxelm import basis, datasets, metrics
+from jaxelm.elm import fit_elm
 from jaxelm.interpolation import interpolate
+from jaxelm.least_squares import FitInfo, ridge
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
+from jaxelm.readout import fit
 from jaxelm.status import Status
 from jaxelm.svm import fit_svm, prune
 from jaxelm.textbook import gram, power_series
 from jaxelm.votes import fit_votes
 
 __all__ = [
+    "FitInfo",
     "Model",
     "Status",
     "basis",
     "datasets",
     "features",
+    "fit",
+    "fit_elm",
     "fit_svm",
     "fit_votes",
     "gram",
@@ -27,4 +33,5 @@ __all__ = [
     "predict_label",
     "predict_proba",
     "prune",
+    "ridge",
 ]

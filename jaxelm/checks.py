@@ -123,6 +123,13 @@ def size(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    """`value` as a Python boolean."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}; expected True or False, which cannot be traced.")
+    return bool(value)
+
+
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     """`value`, which must be one of the names in `options`."""
     if not isinstance(value, str) or value not in options:

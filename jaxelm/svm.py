@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxelm import checks
 from jaxelm.basis.base import evaluate
 from jaxelm.basis.radial_units import Radial, radial_at
+from jaxelm.calibration import temperature
 from jaxelm.data import Data, as_data
 from jaxelm.linalg.dual import margin_offset, solve_dual
-from jaxelm.linalg.products import nonzero
 from jaxelm.model import Model, check_model
 from jaxelm.status import Outcome, Status, first_failure
 from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
@@ -119,17 +119,8 @@ def _fit_svm(
         (gap <= jnp.maximum(tolerance, _LARGEST_ROUNDING), Status.INACCURATE),
     )
     halves = jnp.array([-0.5, 0.5], dtype)
-    readout = jnp.outer(votes, halves), offset * halves, 1 / _sigmoid_slope(signs * decisions)
+    scores, no_leverage = jnp.outer(decisions, halves), jnp.zeros((), dtype)
+    scale = temperature(scores, rows.targets, rows.weights, no_leverage, rows.weights.sum())
+    readout = jnp.outer(votes, halves), offset * halves, scale
     model = Model(basis, *nan_unless(valid, readout), classes=2)
     return model, SvmInfo(status, votes != 0, gap, taken)
-
-
-def _sigmoid_slope(margins: Array) -> Array:
-    """Newton's steps on the log loss. Platt's softened targets keep the slope finite."""
-    target = (len(margins) + 1) / (len(margins) + 2)
-
-    def step(_: int, slope: Array) -> Array:
-        p = jax.nn.sigmoid(slope * margins)
-        return slope + (margins * (target - p)).sum() / nonzero((margins**2 * p * (1 - p)).sum())
-
-    return jnp.maximum(lax.fori_loop(0, 20, step, jnp.zeros((), margins.dtype)), 1e-3)

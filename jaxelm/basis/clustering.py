@@ -170,7 +170,7 @@ def _spread_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     columns, sizes = z.T, jnp.square(z).sum(axis=1)
 
     def add(squares: Array, uniform: Array) -> tuple[Array, Array]:
-        rows = _draw_rows(shares * squares, uniform)
+        rows = draw_rows(shares * squares, uniform)
         to_rows = matmul(-2 * z[rows], columns) + sizes[rows, None] + sizes[None]
         options = jnp.clip(to_rows, 0, squares[None])
         best = matmul(options, shares).argmin()
@@ -180,7 +180,7 @@ def _spread_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     return z[lax.scan(add, jnp.full_like(sizes, 4 * sizes.max()), draws.astype(z.dtype))[1]]
 
 
-def _draw_rows(odds: Array, uniform: Array) -> Array:
+def draw_rows(odds: Array, uniform: Array) -> Array:
     """Inverts the cumulative odds, by block and then by row: one long running sum is slow."""
     blocks = jnp.pad(odds, (0, -len(odds) % _BLOCK_ROWS)).reshape(-1, _BLOCK_ROWS)
     totals = blocks.sum(axis=1)

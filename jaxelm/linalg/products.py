@@ -14,14 +14,18 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def block_edges(count: int) -> list[int]:
+    """Where to cut `count` columns into blocks that are still large enough for a fast product."""
+    blocks = min(max(count // _BLOCK_COLUMNS, 1), _MOST_BLOCKS)
+    return [count * block // blocks for block in range(blocks + 1)]
+
+
 def gram_blocks(columns: Array) -> list[Array]:
     """The upper block rows of `columns @ columns.T`: XLA has no symmetric product of its own.
 
     `columns` holds one column of the data in each row, which makes every block contiguous.
     """
-    count = columns.shape[0]
-    blocks = min(max(count // _BLOCK_COLUMNS, 1), _MOST_BLOCKS)
-    edges = [count * block // blocks for block in range(blocks + 1)]
+    edges = block_edges(len(columns))
     return [matmul(columns[low:high], columns[low:].T) for low, high in itertools.pairwise(edges)]
 
 

@@ -1,0 +1,58 @@
+"""Probabilities for a classifier that was fitted by least squares."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxelm.linalg.products import nonzero
+
+_MOST_STEPS = 40
+_FLATTEST, _SHARPEST = 1e-2, 1e4
+
+
+def temperature(
+    scores: Array, targets: Array, weights: Array, leverage: Array, count: Array
+) -> Array:
+    """The `T` for which `softmax(scores / T)` has the least log loss on rows not yet seen.
+
+    The training scores flatter the model, so each residual is first enlarged as leaving its row
+    out would enlarge it at the mean leverage. The labels are smoothed by one observation in
+    `count` (after Platt), which keeps `T` above zero when no row is misclassified.
+
+    Args:
+        scores: `(rows, classes)` outputs on the training rows, or on a sample of them.
+        targets: their 0/1 targets.
+        weights: their weights.
+        leverage: the mean leverage, effective coefficients per observation.
+        count: the number of observations.
+    """
+    classes = scores.shape[1]
+    unseen = targets + (scores - targets) / jnp.maximum(1 - leverage, 1e-2)
+    unseen = jnp.where(weights[:, None] > 0, unseen, 0)
+    shares, doubt = weights / weights.sum(), classes / (count + classes)
+    wanted = (shares[:, None] * unseen * ((1 - doubt) * targets + doubt / classes)).sum()
+
+    def slope(sharpness: Array) -> Array:
+        expected = (jax.nn.softmax(sharpness * unseen, axis=1) * unseen).sum(axis=1)
+        return (shares * expected).sum() - wanted
+
+    def tangent(sharpness: Array) -> tuple[Array, Array]:
+        value, curvature = jax.jvp(slope, (sharpness,), (jnp.ones_like(sharpness),))
+        return value, lax.stop_gradient(nonzero(jnp.maximum(curvature, 0)))
+
+    def advance(state: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
+        steps, now, _ = state
+        value, curvature = lax.stop_gradient(tangent(now))
+        proposal = jnp.clip(now - value / curvature, now / 2, now * 2)
+        return steps + 1, jnp.clip(proposal, _FLATTEST, _SHARPEST), now
+
+    def moving(state: tuple[int, Array, Array]) -> Array:
+        steps, now, before = state
+        return (steps < _MOST_STEPS) & (jnp.abs(now - before) > settled * now)
+
+    settled, start = jnp.finfo(scores.dtype).eps ** 0.5, jnp.asarray(4, scores.dtype)
+    _, sharpness, _ = lax.while_loop(moving, advance, (0, start, 0 * start))
+    # A last Newton step of length zero carries the implicit derivative.
+    inside = (sharpness > _FLATTEST) & (sharpness < _SHARPEST)
+    value, curvature = tangent(sharpness)
+    return 1 / (sharpness - jnp.where(inside, value - lax.stop_gradient(value), 0) / curvature)

@@ -1,0 +1,135 @@
+"""The implicit derivative of a ridge solution.
+
+The solution zeroes the objective's gradient, and differentiating that equation reuses the factors.
+No factorisation is differentiated, so tied singular values do no harm.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.solution import Penalty, Solution
+
+# The coefficients, and the intercept of the centred problem.
+Unknowns = tuple[Array, Array]
+
+
+def differentiable(
+    solution: Solution, problem: Problem, penalty: Penalty, intercept: bool
+) -> Solution:
+    """`solution`, with coefficients that follow the problem and the penalty."""
+    alpha = solution.alpha if penalty.alpha is None else penalty.alpha
+    weights = jnp.ones_like(solution.means[0]) if penalty.weights is None else penalty.weights
+    coef, level = _root(intercept, solution, (problem, alpha * weights))
+    offset = solution.means[1] + level - matmul(solution.means[0], coef)
+    return solution._replace(coef=coef, intercept=offset, alpha=alpha)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _root(intercept: bool, solution: Solution, inputs: tuple[Problem, Array]) -> Unknowns:
+    return solution.coef, jnp.zeros_like(solution.intercept)
+
+
+@functools.partial(_root.defjvp, symbolic_zeros=True)
+def _root_jvp(intercept: bool, primals: Any, tangents: Any) -> tuple[Unknowns, Unknowns]:
+    solution, (problem, diagonal) = primals
+    unknowns = _root(intercept, *primals)
+    inverse, means = solution.inverse, solution.means
+    beyond_span = _gain_beyond_span(solution)
+    may_be_unseen = inverse.null is not None or inverse.span is not None
+    dual = _dual(solution, problem) if may_be_unseen else None
+
+    def descent(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
+        pull, total, reach = _moments(problem, means, at, dual)
+        return (pull - diagonal[:, None] * at[0], total if intercept else -at[1]), reach
+
+    def curvature(step: Array) -> Array:
+        flat = problem._replace(targets=jnp.zeros_like(problem.targets) + means[1][None])
+        return -jnp.vstack(descent(flat, diagonal, (step[:-1], step[-1]))[0])
+
+    def invert(_: Any, side: Array) -> Array:
+        step = inverse(side[:-1])
+        step = step if inverse.span is None else step + beyond_span * inverse.unseen(side[:-1])
+        return jnp.vstack([step, side[-1] / solution.total if intercept else side[-1]])
+
+    side, reach = _jvp(lambda inputs: descent(*inputs, unknowns, dual), primals[1], tangents[1])
+    # One array, because JAX cannot transpose this solve when part of its side is constant.
+    change = lax.custom_linear_solve(curvature, jnp.vstack(side), invert, symmetric=True)
+    coef, level = change[:-1], change[-1]
+    if may_be_unseen:
+        # The solution of least norm stays within the span of the rows, and turns with it.
+        turns = (beyond_span == 0) if inverse.span is not None else (inverse.null.size > 0)
+        coef = coef + jnp.where(turns, inverse.unseen(reach), 0)
+        coef = coef * _first_order_only(turns, unknowns[0])
+    return unknowns, (coef, level)
+
+
+def _moments(problem: Problem, means: Unknowns, at: Unknowns, dual: Any) -> Any:
+    """`HᵀWr` and `1ᵀWr` for the residuals `r` at `at`, and `HᵀWλ` with `λ` held constant."""
+
+    def term(pairs: Any, weights: Array) -> Any:
+        matrix = problem.expand(pairs[0]).astype(weights.dtype)
+        # Only a row of weight zero can be other than finite here.
+        matrix = jnp.where(jnp.isfinite(matrix), matrix - means[0][None], 0)
+        residuals = (pairs[1] - means[1][None]) - at[1][None] - matmul(matrix, at[0])
+        pull, total = (matmul(m, weights[:, None] * residuals) for m in (matrix.T, 1 + 0 * weights))
+        if dual is None:
+            return pull, total, None
+        multipliers = lax.stop_gradient(matmul(matrix, dual[0]) + dual[1] * residuals)
+        return pull, total, matmul(matrix.T, weights[:, None] * multipliers)
+
+    return sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width, least=256))
+
+
+def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
+    """`(u, g)` such that `coef = HᵀWλ`, with `λ = H u + g r`.
+
+    In exact arithmetic `λ` is `r / alpha`. That is noise when `r` is, and `u` makes up the rest.
+    """
+    coef, inverse = solution.coef, solution.inverse
+    if inverse.span is None:
+        return inverse(coef), jnp.zeros((), coef.dtype)
+    resolved = solution.residual > 100 * jnp.finfo(coef.dtype).eps * solution.length
+    resolved &= (solution.alpha > 0) & (inverse.null is None or inverse.null.size == 0)
+    gain = jnp.where(resolved, 1 / nonzero(solution.alpha), 0)[None]
+    at = coef, jnp.zeros_like(solution.intercept)
+    pull = _moments(lax.stop_gradient(problem), solution.means, at, None)[0]
+    return inverse(coef - gain * pull), gain
+
+
+def _gain_beyond_span(solution: Solution) -> Array:
+    """`1 / alpha`, or zero where that would magnify rounding too much."""
+    floor = jnp.finfo(solution.coef.dtype).eps ** 0.25 * norm(solution.inverse.scale)
+    return jnp.where(jnp.sqrt(solution.alpha) > floor, 1 / nonzero(solution.alpha), 0)
+
+
+@jax.custom_jvp
+def _first_order_only(flag: Array, coef: Array) -> Array:
+    """One. Its derivative is NaN where `flag` holds, as the next derivative would be wrong."""
+    return jnp.ones((), coef.dtype)
+
+
+@_first_order_only.defjvp
+def _first_order_only_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    poison = jnp.where(primals[0], jnp.nan, 0).astype(primals[1].dtype)
+    return _first_order_only(*primals), poison * tangents[1].sum()
+
+
+def _jvp(function: Any, primal: Any, tangent: Any) -> Any:
+    """The tangent of `function`, with no work spent on the leaves that do not move."""
+    leaves, structure = jax.tree.flatten(primal)
+    moving = {
+        i: t for i, t in enumerate(jax.tree.leaves(tangent)) if not isinstance(t, SymbolicZero)
+    }
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        return function(jax.tree.unflatten(structure, [values.get(*e) for e in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]

@@ -1,0 +1,56 @@
+"""A weighted least-squares problem whose matrix is made on demand."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Problem(NamedTuple):
+    """Minimise `Σ weights · (expand(rows) @ coef + intercept − targets)²`, plus a penalty.
+
+    Attributes:
+        expand: maps any chunk of `rows` to its part of the matrix. It is a
+            `jax.tree_util.Partial`, so that derivatives reach what it closes over.
+        rows: a pytree whose leaves share their first axis.
+        targets: `(rows, outputs)`, in the working precision.
+        weights: `(rows,)`, in the same precision.
+    """
+
+    expand: Callable[[Any], Array]
+    rows: Any
+    targets: Array
+    weights: Array
+
+    @property
+    def units(self) -> int:
+        """The number of columns of the matrix."""
+        return _expand.eval_shape(self.expand, self.rows).shape[1]
+
+    @property
+    def width(self) -> int:
+        """The number of columns of `[1, matrix, targets]`."""
+        return 1 + self.units + self.targets.shape[1]
+
+    @property
+    def pairs(self) -> tuple[Any, Array]:
+        """The rows beside their targets, to be cut into chunks."""
+        return self.rows, self.targets
+
+    def columns(self, pairs: tuple[Any, Array], factors: Array, shift: Array | None) -> Array:
+        """A chunk of `[1, [matrix, targets] − shift]`, transposed, each row times its factor."""
+        rows, targets = pairs
+        parts = [_expand(self.expand, rows).astype(targets.dtype).T, targets.T]
+        if shift is not None:
+            shifts = jnp.split(shift[:, None], [len(parts[0])])
+            parts = [part - own for part, own in zip(parts, shifts, strict=True)]
+        # A row of weight zero must add nothing, even where its features overflow.
+        parts = [jnp.where(factors[None] == 0, 0, factors[None] * part) for part in parts]
+        return jnp.concatenate([factors[None], *parts])
+
+
+@jax.jit
+def _expand(expand: Callable[[Any], Array], rows: Any) -> Array:
+    return expand(rows)

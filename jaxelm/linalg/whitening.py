@@ -1,0 +1,153 @@
+"""Summaries at the speed of matrix products.
+
+A Gram matrix is rounded against the length of its columns, which buries their small differences.
+So the directions that the columns share are taken out first, as a rough triangular factor, the
+frame, describes them. What is left is short, and its Gram matrix keeps the detail.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import block_edges, gram_blocks, join_gram, matmul, nonzero, norm
+from jaxelm.linalg.summary import Summary, tally_weights
+
+# Random features decay fast: an eighth of them explains most of the rest, for a quarter more work.
+_LEADING_SHARE = 8
+_FLOOR_IN_EPS = 32
+
+
+def by_gram(problem: Problem) -> Summary:
+    """A summary from one plain Gram matrix. It squares the condition number."""
+    shares = problem.weights / problem.weights.sum()
+    shift = jnp.pad((shares[:, None] * problem.targets).sum(axis=0), (problem.units, 0))
+    return _summarise(problem, shift, None, None)
+
+
+def by_sketch(problem: Problem) -> Summary:
+    """A summary whose leading columns are whitened, with a frame from a sketch of the rows."""
+    leading = 1 + problem.units // _LEADING_SHARE
+    sketch = _sketch(problem, chunk_rows(problem.width, least=6 * leading))
+    ones = sketch[0] / norm(sketch[0])
+    shift = matmul(sketch[1:], ones) / norm(sketch[0])
+    sketch = sketch - jnp.pad(shift, (1, 0))[:, None] * sketch[:1]
+    # A constant column leaves only the rounding of its shift.
+    floor = jnp.finfo(shift.dtype).eps * jnp.pad(jnp.abs(shift), (1, 0)) * norm(sketch[0])
+    scale = nonzero(norm(sketch, axis=1) + floor)
+    sketch = sketch / scale[:, None]
+    floor = _FLOOR_IN_EPS * jnp.finfo(shift.dtype).eps * jnp.eye(leading, dtype=shift.dtype)
+    q, corner = jnp.linalg.qr(jnp.concatenate([floor, sketch[:leading].T]))
+    frame = jnp.concatenate([corner, matmul(sketch[leading:], q[leading:]).T], axis=1)
+    return _summarise(problem, shift, scale, frame)
+
+
+def completed(summary: Summary) -> Array:
+    """A whole triangular factor that is near enough to serve as a frame."""
+    lower, _ = _cholesky(summary.gram, summary.noise)
+    rest = jnp.pad(lower.T * summary.spread[None], ((0, 0), (len(summary.rows), 0)))
+    return jnp.concatenate([summary.rows, rest])
+
+
+def by_frame(problem: Problem, shift: Array, triangle: Array) -> Summary:
+    """A summary with every column whitened by an earlier, rougher `triangle`."""
+    scale = nonzero(norm(triangle, axis=0))
+    frame = triangle / scale[None]
+    floor = jnp.finfo(frame.dtype).eps
+    pivots = jnp.where(jnp.abs(frame) < floor, floor, frame)
+    frame = jnp.where(jnp.eye(len(frame), dtype=bool), pivots, frame)
+    return _summarise(problem, shift, scale, frame)
+
+
+def _summarise(problem: Problem, shift: Array, scale: Array | None, frame: Array | None) -> Summary:
+    """One pass: the Gram matrix of `Z / scale`, whitened by `frame`, brought back to `Z`'s terms."""
+    width, dtype = problem.width, shift.dtype
+    steps = [] if frame is None else _elimination_steps(frame)
+
+    def term(pairs: Any, weights: Array) -> list[Array]:
+        columns = problem.columns(pairs, jnp.sqrt(weights), shift)
+        return gram_blocks(_whiten(columns if scale is None else columns / scale[:, None], steps))
+
+    size = chunk_rows(width, least=1024)
+    gram = join_gram(sum_chunks(term, problem.pairs, problem.weights, size))
+    # Rounding errors of the running sum add up like a random walk.
+    noise = jnp.finfo(dtype).eps * (1 + math.sqrt(len(problem.weights) / size) / 6)
+    spread = jnp.sqrt(jnp.diagonal(gram))
+    gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
+
+    frame = jnp.eye(1, width, dtype=dtype) if frame is None else frame
+    scale = jnp.ones(width, dtype) if scale is None else scale
+    leading = len(frame)
+    lower, jitter = _cholesky(gram[:leading, :leading], noise)
+    coupling = solve_triangular(lower, gram[:leading, leading:], lower=True)
+    frame, spread = spread[:leading, None] * frame * scale[None], (spread * scale)[leading:]
+    return Summary(
+        shift=shift,
+        rows=matmul(lower.T, frame) + jnp.pad(coupling * spread[None], ((0, 0), (leading, 0))),
+        gram=gram[leading:, leading:] - matmul(coupling.T, coupling),
+        spread=spread,
+        blur=jnp.sqrt(jitter / noise) * frame,
+        noise=jnp.asarray(noise, dtype),
+        tally=tally_weights(problem.weights),
+    )
+
+
+def _elimination_steps(frame: Array) -> list[tuple[Array, Array, Array]]:
+    """For each block of the frame, transposed: its corner, the corner's inverse, and the rest."""
+    steps = []
+    for low, high in itertools.pairwise(block_edges(len(frame))):
+        corner = frame[low:high, low:high].T
+        inverse = solve_triangular(corner, jnp.eye(high - low, dtype=frame.dtype), lower=True)
+        steps.append((corner, inverse, frame[low:high, high:].T))
+    return steps
+
+
+def _whiten(columns: Array, steps: list[tuple[Array, Array, Array]]) -> Array:
+    """Block substitution by products alone, which run three times as fast as a triangular solve."""
+    done = []
+    for corner, inverse, rest in steps:
+        block, columns = jnp.split(columns, [len(corner)])
+        white = matmul(inverse, block)
+        # One correction makes the product with an inverse as stable as a substitution.
+        white = white + matmul(inverse, block - matmul(corner, white))
+        columns = columns - matmul(rest, white)
+        done.append(white)
+    return jnp.concatenate([*done, columns])
+
+
+def _sketch(problem: Problem, size: int) -> Array:
+    """The sum of all chunks, each row times a random factor: few rows with much the same moments."""
+
+    def term(chunk: Any, weights: Array) -> Array:
+        pairs, index = chunk
+        return problem.columns(pairs, jnp.sqrt(weights) * _scramble(index, weights.dtype), None)
+
+    index = jnp.arange(len(problem.weights), dtype=jnp.uint32)
+    return sum_chunks(term, (problem.pairs, index), problem.weights, size)
+
+
+def _scramble(index: Array, dtype: Any) -> Array:
+    """A hash of each index in ±[0.5, 1.5]. With signs alone, two equal rows could cancel."""
+    for multiplier in (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D):
+        index = (index ^ (index >> 15)) * jnp.uint32(multiplier) + jnp.uint32(1)
+    uniform = (index >> 8).astype(dtype) / 2**23 - 1
+    return uniform + jnp.where(uniform < 0, -0.5, 0.5).astype(dtype)
+
+
+def _cholesky(gram: Array, noise: Any) -> tuple[Array, Array]:
+    """The lower factor of a Gram matrix with entries up to 1, and the jitter that it took."""
+    eye = jnp.eye(len(gram), dtype=gram.dtype)
+
+    def attempt(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        jitter = 8 * last[1]
+        return lax.linalg.cholesky(gram + jitter * eye, symmetrize_input=False), jitter
+
+    def failed(last: tuple[Array, Array]) -> Array:
+        return jnp.isnan(last[0][-1, -1]) & (last[1] < 2**14 * noise)
+
+    return lax.while_loop(failed, attempt, (eye * jnp.nan, jnp.asarray(noise / 8, gram.dtype)))
