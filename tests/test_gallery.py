@@ -1,0 +1,66 @@
+import runpy
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.examples
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+# The quartiles of the test RMSE over 200 draws in NumPy float64.
+QUARTILES = {
+    ("5 powers", 0.0): (0.39, 0.55),
+    ("8 powers", 0.0): (0.32, 0.44),
+    ("4 powers", 1e-4): (1.11, 1.40),
+    ("5 powers", 1e-4): (0.44, 0.60),
+    ("8 powers", 1e-4): (0.32, 0.44),
+    ("100 neurons", 1e-3): (0.14, 0.27),
+    ("100 neurons", 1e-4): (0.12, 0.22),
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a script, checks that it wrote its picture, and gives its variables."""
+
+    def run_script(name):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path / "pictures")])
+        variables = runpy.run_path(str(EXAMPLES / f"{name}.py"))
+        assert plt.imread(tmp_path / "pictures" / f"{name}.png").std() > 0.05
+        return variables
+
+    yield run_script
+    plt.close("all")
+
+
+def test_a_moderate_penalty_beats_the_exact_solve(run, capsys):
+    errors = run("gallery_1_ridge")["errors"]
+    assert "sends (1, 2) to -999.000" in capsys.readouterr().out
+    assert 2 * errors.min() < min(errors[0], errors[-1])
+
+
+def test_the_medians_of_200_draws_lie_within_numpys_quartiles(run):
+    quartiles = run("gallery_2_elm")["quartiles"]
+    for experiment, (low, high) in QUARTILES.items():
+        assert low < quartiles[experiment][1] < high, experiment
+
+
+def test_the_full_network_does_worst_on_noisy_labels(run):
+    scores = run("gallery_3_radial")["scores"]
+    assert 0.7 < scores.pop("Full network") < min(scores.values())
+
+
+def test_training_improves_both_models(run):
+    scores = run("gallery_4_training")["scores"]
+    assert scores["RMSE", "after"] < scores["RMSE", "before"] / 2
+    assert scores["accuracy", "before"] < 0.95 < scores["accuracy", "after"]
+
+
+def test_joint_training_finds_the_rule_and_staged_keeps_the_plain_line(run):
+    found = run("gallery_5_rule")
+    np.testing.assert_allclose(found["rules"]["joint"], [2, -0.5], atol=0.05)
+    plain_line = np.polyfit(found["x"], found["y"], 1)
+    np.testing.assert_allclose(found["rules"]["staged"], plain_line, atol=0.02)
+    assert found["errors"]["joint"] < 0.03

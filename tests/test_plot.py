@@ -1,0 +1,108 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxelm as je
+
+X = np.linspace(1, 2, 9)
+PLANE = np.array([[0.0, 0], [1, 0], [0, 4]])
+LINE = je.Model(je.basis.linear(X, standardize=False), np.array([3.0]), np.array(1.0))
+
+
+@pytest.fixture(autouse=True)
+def close_figures(monkeypatch):
+    monkeypatch.setattr(plt, "show", pytest.fail)
+    yield
+    plt.close("all")
+
+
+def lines(ax):
+    """The lines of a picture, whose axes must be labelled, by their entries in the legend."""
+    assert ax.get_xlabel() and ax.get_ylabel()
+    return {line.get_label(): np.transpose(line.get_xydata()) for line in ax.lines}
+
+
+def test_matplotlib_is_imported_on_first_use():
+    code = "import sys, jaxelm; assert 'matplotlib' not in sys.modules; jaxelm.plot.fit"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert not hasattr(je, "plots")
+
+
+def test_a_fit_is_drawn_over_the_data_and_cropped_to_the_true_curve():
+    given = plt.subplots()[1]
+    assert je.plot.fit(LINE, X, X**2, curve=lambda x: 5 * x - 7, ax=given) is given
+    drawn = lines(given)
+    np.testing.assert_array_equal(drawn["data"], [X, X**2])
+    grid, fitted = drawn["fit"]
+    assert (grid[0], grid[-1]) == (1, 2)
+    np.testing.assert_allclose(fitted, 3 * grid + 1, rtol=1e-6)
+    np.testing.assert_allclose(drawn["true curve"], [grid, 5 * grid - 7])
+    np.testing.assert_allclose(given.get_ylim(), [-2.2, 3.3])
+
+
+def test_predictions_stand_beside_their_targets():
+    drawn = lines(je.plot.predictions(LINE, X, -X))
+    np.testing.assert_allclose(drawn["test point"], [X, -X])
+    np.testing.assert_allclose(drawn["prediction"], [X, 3 * X + 1])
+    plane = je.Model(je.basis.linear(PLANE, standardize=False), np.ones(2), np.array(0.0))
+    ax = je.plot.predictions(plane, PLANE, [5, 6, 7])
+    np.testing.assert_allclose(ax.lines[-1].get_xydata(), [[5, 0], [6, 1], [7, 4]])
+
+
+def test_receptive_fields_are_in_the_callers_units():
+    ax = je.plot.centers(je.basis.radial_at(PLANE + 10, [[0.5, 2]]), PLANE)
+    shapes = [[*patch.center, patch.width, patch.height] for patch in ax.patches]
+    np.testing.assert_allclose(shapes, np.hstack([PLANE + 10, [[1, 4]] * 3]), rtol=1e-6)
+    basis = je.basis.concat(LINE.basis, je.basis.radial_at([1.5], 0.2))
+    grid, response = next(iter(lines(je.plot.centers(basis)).values()))
+    np.testing.assert_allclose(response, np.exp(-((grid - 1.5) ** 2) / 0.08), atol=1e-5)
+
+
+def test_regions_show_the_predicted_labels():
+    model, _ = je.fit_votes(PLANE, [0, 1, 2], k=1, classes=3, standardize=False)
+    ax = je.plot.regions(model, PLANE, [0, 1, 2])
+    np.testing.assert_array_equal(lines(ax)["class 2"], [[0], [4]])
+    corners = ax.collections[0].get_array()[[0, 0, -1], [0, -1, 0]]
+    assert corners.tolist() == [0, 1, 2]
+    assert len(je.plot.centers(model, ax=ax).patches) == 3
+
+
+def test_the_rule_and_the_exceptions_add_up():
+    basis = je.basis.concat(LINE.basis, je.basis.radial_at([1.5], 0.2))
+    drawn = lines(je.plot.rule(replace(LINE, basis=basis, coef=np.array([3.0, 2])), X, X))
+    grid = drawn["sum"][0]
+    rule, bump = 3 * grid + 1, 2 * np.exp(-((grid - 1.5) ** 2) / 0.08)
+    found = [drawn[name][1] for name in ("rule", "exceptions", "sum")]
+    np.testing.assert_allclose(found, [rule, bump, rule + bump], atol=1e-5)
+
+
+def test_losses_and_sweeps():
+    ax = je.plot.losses([[3, 2, 1], [4, 3, np.nan]], label=["slow", "fast"])
+    np.testing.assert_array_equal(lines(ax)["slow"], [[0, 1, 2], [3, 2, 1]])
+    ax = je.plot.sweep([100, 1], [[1, 2, 9], [4, 5, 6]], name="alpha", label="ridge")
+    np.testing.assert_array_equal(lines(ax)["ridge"], [[1, 100], [5, 2]])
+    assert (ax.get_xlabel(), ax.get_xscale()) == ("alpha", "log")
+    assert je.plot.sweep([0, 100], [1, 2]).get_xscale() == "linear"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("data", (PLANE, [0, 1, 2]), "x has 2 inputs; this picture takes 1"),
+        ("data", (X, X[:3]), "y has shape"),
+        ("fit", (LINE, X[:3], PLANE), "2 outputs"),
+        ("regions", (LINE, X, X), "this picture takes 2"),
+        ("regions", (LINE, PLANE, [0, 1, 2]), "expected a classifier"),
+        ("centers", (LINE,), "expected radial units"),
+        ("losses", (1.0,), "curves has shape"),
+        ("sweep", ([1, 2], [1, 2, 3]), "errors has"),
+    ],
+)
+def test_misuse_is_refused_before_a_figure_is_made(name, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        getattr(je.plot, name)(*arguments)
+    assert not plt.get_fignums()
