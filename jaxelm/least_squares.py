@@ -133,7 +133,7 @@ def solve_each(solver: Any, penalty: Penalty, valid: Array) -> tuple[Solution, F
             name: jnp.diagonal(getattr(each, name), axis1=0, axis2=-1)
             for name in ("coef", "intercept", "error", "length", "residual")
         }
-        shared = {name: getattr(each, name)[0] for name in ("finite", "count", "total")}
+        shared = {name: getattr(each, name)[0] for name in ("finite", "observations", "total")}
         solution = each._replace(**own, **shared)
     info = FitInfo(solution.status(valid), solution.alpha, solution.error.max(), solution.freedom)
     coef, intercept = nan_unless(valid, (solution.coef, solution.intercept))

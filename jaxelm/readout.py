@@ -104,6 +104,6 @@ def as_model(
         return Model(basis, coef, intercept, (solution.length / solution.total**0.5).reshape(shape))
     scores = predict(Model(basis, coef, intercept), sample.x)
     # Rounded, because this estimate has no derivative.
-    leverage = (1 + jnp.round(solution.freedom.mean())) / solution.count
-    scale = temperature(scores, sample.targets, sample.weights, leverage, solution.count)
+    leverage = (1 + jnp.round(solution.freedom.mean())) / solution.observations
+    scale = temperature(scores, sample.targets, sample.weights, leverage, solution.observations)
     return Model(basis, coef, intercept, scale, classes)

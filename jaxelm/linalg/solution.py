@@ -77,7 +77,7 @@ class Solution(NamedTuple):
         length: the weighted norm of each centred target.
         residual: the weighted norm of each output's errors.
         freedom: the effective number of coefficients, without the intercept.
-        count: the number of observations.
+        observations: the number of observations.
         total: their total weight.
         inverse: the factors, for derivatives, leverages and variances.
     """
@@ -92,7 +92,7 @@ class Solution(NamedTuple):
     length: Array
     residual: Array
     freedom: Array
-    count: Array
+    observations: Array
     total: Array
     inverse: Inverse
 
@@ -146,7 +146,7 @@ def solve_summary(
         length=length,
         residual=length * jnp.sqrt(trial.squared_residual),
         freedom=trial.freedom,
-        count=system.count,
+        observations=system.observations,
         total=summary.tally[0],
         inverse=Inverse(trial.triangle, scale, trial.null, span and span.directions),
     )

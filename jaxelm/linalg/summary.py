@@ -35,7 +35,7 @@ class Summary(NamedTuple):
     tally: Array
 
     @property
-    def count(self) -> Array:
+    def observations(self) -> Array:
         """The number of observations. Whole weights count as repeats, and others do not."""
         total, positive, fractional = self.tally
         return jnp.where(fractional == 0, total, positive)

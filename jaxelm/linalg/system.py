@@ -18,7 +18,7 @@ class System(NamedTuple):
         mean: what centred each column; zero without an intercept.
         scale: what each column was divided by.
         size: each unit's length as the basis gave it, against which it was rounded.
-        count: the number of observations.
+        observations: the number of observations.
         spare: the same, less one for an intercept.
     """
 
@@ -30,7 +30,7 @@ class System(NamedTuple):
     mean: Array
     scale: Array
     size: Array
-    count: Array
+    observations: Array
     spare: Array
 
     @property
@@ -73,8 +73,8 @@ def prepare(summary: Summary, units: int, intercept: bool, span: Span | None = N
         mean=summary.shift - offset,
         scale=scale,
         size=size / scale[:units],
-        count=summary.count,
-        spare=summary.count - intercept,
+        observations=summary.observations,
+        spare=summary.observations - intercept,
     )
 
 

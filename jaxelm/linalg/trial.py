@@ -106,7 +106,7 @@ def attempt(system: System, roots: Array, options: Options) -> Trial:
     # First-order perturbation theory, with rounding errors taken as independent.
     eps = jnp.finfo(dtype).eps
     cancellation = jnp.square(system.size[:, None] * coef).sum(axis=0)
-    leakage = jnp.square(by_size).sum() * squared_residual / nonzero(system.count)
+    leakage = jnp.square(by_size).sum() * squared_residual / nonzero(system.observations)
     floor = 2 * eps * jnp.sqrt(cancellation + leakage)
     if null is not None:
         # What was dropped could have explained the residual, unless it is a true null space.
