@@ -12,12 +12,14 @@ from jaxelm.readout import fit
 from jaxelm.status import Status
 from jaxelm.svm import fit_svm, prune
 from jaxelm.textbook import gram, power_series
+from jaxelm.trainer import TrainInfo, train
 from jaxelm.votes import fit_votes
 
 __all__ = [
     "FitInfo",
     "Model",
     "Status",
+    "TrainInfo",
     "basis",
     "datasets",
     "features",
@@ -34,4 +36,5 @@ __all__ = [
     "predict_proba",
     "prune",
     "ridge",
+    "train",
 ]
