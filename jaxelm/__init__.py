@@ -8,6 +8,7 @@ from jaxelm.elm import fit_elm
 from jaxelm.interpolation import interpolate
 from jaxelm.least_squares import FitInfo, ridge
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
+from jaxelm.objective import loss
 from jaxelm.readout import fit
 from jaxelm.status import Status
 from jaxelm.svm import fit_svm, prune
@@ -29,6 +30,7 @@ __all__ = [
     "fit_votes",
     "gram",
     "interpolate",
+    "loss",
     "metrics",
     "power_series",
     "predict",
