@@ -9,6 +9,7 @@ from jaxelm.interpolation import interpolate
 from jaxelm.least_squares import FitInfo, ridge
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.objective import loss
+from jaxelm.parameters import partition
 from jaxelm.readout import fit
 from jaxelm.status import Status
 from jaxelm.svm import fit_svm, prune
@@ -32,6 +33,7 @@ __all__ = [
     "interpolate",
     "loss",
     "metrics",
+    "partition",
     "power_series",
     "predict",
     "predict_label",
