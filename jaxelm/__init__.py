@@ -10,9 +10,10 @@ from jaxelm.least_squares import FitInfo, ridge
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.objective import loss
 from jaxelm.parameters import partition
+from jaxelm.rbf import fit_rbf
 from jaxelm.readout import fit
 from jaxelm.status import Status
-from jaxelm.svm import fit_svm, prune
+from jaxelm.svm import fit_svm, keep_support_vectors
 from jaxelm.textbook import gram, power_series
 from jaxelm.trainer import TrainInfo, train
 from jaxelm.votes import fit_votes
@@ -27,10 +28,12 @@ __all__ = [
     "features",
     "fit",
     "fit_elm",
+    "fit_rbf",
     "fit_svm",
     "fit_votes",
     "gram",
     "interpolate",
+    "keep_support_vectors",
     "loss",
     "metrics",
     "partition",
@@ -38,7 +41,6 @@ __all__ = [
     "predict",
     "predict_label",
     "predict_proba",
-    "prune",
     "ridge",
     "train",
 ]
