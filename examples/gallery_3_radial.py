@@ -36,7 +36,7 @@ models = {
     # A centre on every row and nothing fitted: the nearest rows vote.
     "7 nearest votes": je.fit_votes(x, y, k=7, classes=2)[0],
     # Only the rows near the boundary keep their centres.
-    "SVM": je.prune(je.fit_svm(x, y, gamma=2.0, c=10.0)[0]),
+    "SVM": je.keep_support_vectors(je.fit_svm(x, y, gamma=2.0, c=10.0)[0]),
 }
 scores = {}
 for ax, (name, model) in zip(axes[:, 1:].flat, models.items(), strict=True):

@@ -1,14 +1,14 @@
 """What training minimises."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxelm import checks
 from jaxelm.basis.base import count_units, evaluate
 from jaxelm.basis.combined import parts_of
 from jaxelm.basis.distances import gaussian_sums
@@ -16,31 +16,11 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.scaling import row_shares
 from jaxelm.chunks import chunk_rows, sum_chunks
 from jaxelm.data import Data, Inputs, Rows, as_data
+from jaxelm.least_squares import check_penalty, valid_penalty
 from jaxelm.linalg.products import matmul
+from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model, outputs
 from jaxelm.transforms import cast, compiled, float_type
-
-
-class Penalty(NamedTuple):
-    """`alpha`, one number or one per output, and its multiplier for each unit, if any."""
-
-    alpha: Array
-    weights: Array | None = None
-
-    @property
-    def valid(self) -> Array:
-        """What `as_penalty` ensures, for traced values."""
-        flags = [((part >= 0) & (part < jnp.inf)).all() for part in jax.tree.leaves(self)]
-        return jnp.stack(flags).all()
-
-    def of(self, model: Model) -> Array:
-        """The penalty on a model's readout; a classifier's is on the logits' coefficients."""
-        coef = model.coef.reshape(len(model.coef), -1)
-        if model.classes is not None:
-            coef = coef / jnp.reshape(model.scale, (1, -1))
-        weighted = coef * jnp.reshape(self.alpha, (1, -1))
-        weighted = weighted if self.weights is None else weighted * self.weights[:, None]
-        return (weighted * coef).sum()
 
 
 def loss(
@@ -82,21 +62,20 @@ def as_model_data(model: Model, x: Any, y: Any, weights: Any = None) -> Data:
 
 
 def as_penalty(model: Model, alpha: Any, penalty_weights: Any = None) -> Penalty:
-    """Checks a penalty against the model's readout."""
-    alpha, (units, *output_shape) = checks.non_negative("alpha", alpha), jnp.shape(model.coef)
-    if alpha.shape not in ((), tuple(output_shape)):
-        raise ValueError(
-            f"alpha has shape {alpha.shape}; expected one number, or one for each output. "
-            "Use jax.vmap to sweep it."
-        )
-    if penalty_weights is not None:
-        penalty_weights = checks.non_negative("penalty_weights", penalty_weights)
-        if penalty_weights.shape != (units,):
-            raise ValueError(
-                f"penalty_weights has shape {penalty_weights.shape}; expected one for each unit, "
-                f"({units},)."
-            )
-    return Penalty(alpha, penalty_weights)
+    """Checks a penalty against the model's readout. Only a closed form can choose one."""
+    if alpha is None:
+        raise TypeError("alpha is None; expected a number, such as info.alpha from a fit.")
+    return check_penalty(alpha, penalty_weights, len(model.coef), jnp.shape(model.intercept))
+
+
+def penalty_on(model: Model, penalty: Penalty) -> Array:
+    """The penalty on a model's readout; a classifier's is on the logits' coefficients."""
+    coef = model.coef.reshape(len(model.coef), -1)
+    if model.classes is not None:
+        coef = coef / jnp.reshape(model.scale, (1, -1))
+    weighted = coef * jnp.asarray(penalty.alpha).reshape(1, -1)
+    weighted = weighted if penalty.weights is None else weighted * penalty.weights[:, None]
+    return (weighted * coef).sum()
 
 
 def shared_rows(data: Data, dtype: Any) -> tuple[Rows, Array]:
@@ -132,7 +111,7 @@ def sum_over_rows(term: Callable[[Inputs, Array, Array], Any], rows: Rows, units
 
 def total_error(model: Model, rows: Rows) -> Array:
     """The weighted sum of errors over any number of rows."""
-    return sum_over_rows(lambda *part: summed_error(model, *part), rows, len(model.coef))
+    return sum_over_rows(partial(summed_error, model), rows, len(model.coef))
 
 
 def _outputs(model: Model, x: Inputs) -> Array:
@@ -157,5 +136,5 @@ def _loss(model: Model, data: Data, penalty: Penalty) -> Array:
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, penalty = cast((model, penalty), dtype)
     rows, total_weight = shared_rows(data, dtype)
-    value = total_error(model, rows) + penalty.of(model) / total_weight
-    return jnp.where(data.rows(dtype).valid & penalty.valid, value, jnp.nan)
+    value = total_error(model, rows) + penalty_on(model, penalty) / total_weight
+    return jnp.where(data.rows(dtype).valid & valid_penalty(penalty), value, jnp.nan)

@@ -16,7 +16,7 @@ from jaxelm.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.data import Data, Inputs, Rows, as_data
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero
 from jaxelm.model import Model
-from jaxelm.objective import Penalty, shared_rows
+from jaxelm.objective import shared_rows
 from jaxelm.status import Outcome, Status, first_failure
 from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
 
@@ -84,7 +84,7 @@ def softmax_readout(
     """`fit_softmax` on checked arguments, for recipes."""
     dtype = float_type(basis, data.x)
     basis, alpha = cast((basis, alpha), dtype)
-    valid = data.rows(dtype).valid & Penalty(alpha).valid
+    valid = data.rows(dtype).valid & (alpha >= 0) & (alpha < jnp.inf)
     rows, total_weight = shared_rows(data, dtype)
     problem = _pose(basis, rows, jnp.where(valid, alpha / total_weight, jnp.nan))
     end = _newton(lax.stop_gradient(problem), steps)

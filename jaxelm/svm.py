@@ -51,7 +51,7 @@ def fit_svm(
     """A support vector machine with the kernel `exp(−gamma·‖x − x′‖²)`, on unscaled inputs.
 
     Class 1's score less class 0's is the decision value. The model has a unit on every row, so
-    that its shape suits `vmap`; `prune` keeps the support vectors alone. Probabilities are a
+    that its shape suits `vmap`; `keep_support_vectors` drops the rest. Probabilities are a
     sigmoid of the decision value, with its slope fitted on the training rows, so they are too
     confident when the machine overfits. Derivatives hold the sets of support vectors fixed.
 
@@ -78,7 +78,7 @@ def fit_svm(
     return _fit_svm(data, *numbers, min(checks.size("steps", steps), 2**31 - 1))
 
 
-def prune(model: Model) -> Model:
+def keep_support_vectors(model: Model) -> Model:
     """A radial model without its units of zero weight: an SVM's support vectors alone.
 
     Predictions stay the same. The shapes depend on values, so this cannot be transformed.
@@ -90,9 +90,9 @@ def prune(model: Model) -> Model:
             "normalised, as from fit_svm."
         )
     if checks.is_traced(model):
-        raise TypeError("model is traced; expected values. Call prune outside jit, vmap and grad.")
+        raise TypeError("model is traced; expected values. Call this outside jit, vmap and grad.")
     coef, locations, log_widths = jax.device_get((model.coef, basis.locations, basis.log_widths))
-    keep = np.reshape(coef, (len(coef), -1)).any(axis=1)
+    keep: Any = np.reshape(coef, (len(coef), -1)).any(axis=1)
     keep[0] |= not keep.any()  # A basis needs one unit.
     log_widths = log_widths[keep] if len(log_widths) > 1 else log_widths
     coef, locations, log_widths = jax.device_put((coef[keep], locations[keep], log_widths))

@@ -92,7 +92,7 @@ def _power_series(model: Model, at: int) -> Array:
         jnp.zeros((len(origin), basis.degree + 1), own.dtype).at[:, 0].set(1), times_z
     )
 
-    def include(change: Array, one_input: tuple[Array, Array]) -> tuple[Array, None]:
+    def include(change: Array, one_input: Any) -> tuple[Array, None]:
         table, power = one_input
         return change * table[power[None], power[:, None]], None
 

@@ -13,12 +13,14 @@ from jaxelm import checks
 from jaxelm.basis.scaling import fit_scaler
 from jaxelm.data import Data, Inputs, Rows
 from jaxelm.descent import Optimizer, OptState, Point, build_optimizer, check_optimizer, descend
+from jaxelm.least_squares import valid_penalty
 from jaxelm.linalg.products import norm
+from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model
 from jaxelm.objective import (
-    Penalty,
     as_model_data,
     as_penalty,
+    penalty_on,
     shared_rows,
     sum_over_rows,
     summed_error,
@@ -162,7 +164,7 @@ def train_model(
     """`train` on checked arguments, for recipes."""
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, penalty, learning_rate = cast((model, penalty, learning_rate), dtype)
-    valid = data.rows(dtype).valid & penalty.valid & all_finite((model, learning_rate))
+    valid = data.rows(dtype).valid & valid_penalty(penalty) & all_finite((model, learning_rate))
     valid &= True if learning_rate is None else learning_rate >= 0
     valid &= True if validation is None else validation.rows(dtype).valid
     valid &= True if patience is None else patience > 0
@@ -178,7 +180,8 @@ def train_model(
         return to_model(inner, 0.0, params)
 
     def objective(params: Params, step: Array) -> Point:
-        solved, status = {}, jnp.int32(Status.OK.value)
+        solved: Params = {}
+        status = jnp.int32(Status.OK.value)
         if solve_readout:
             solved, status = _solve(rebuild(params), rows, penalty, frozen)
         # The loss is stationary in a solved readout, so the gradient need not pass through it.
@@ -189,7 +192,7 @@ def train_model(
         return Point(value, gradient, (params | solved, status), score)
 
     def exact_loss(answer: tuple[Params, Array]) -> Array:
-        return total_error(rebuild(answer[0]), rows) + penalty.of(rebuild(answer[0]))
+        return total_error(rebuild(answer[0]), rows) + penalty_on(rebuild(answer[0]), penalty)
 
     run = descend(
         objective,
@@ -209,8 +212,9 @@ def train_model(
         (all_finite(trained), Status.NOT_FINITE),
     )
     curves = jax.tree.map(frame.loss, (run.loss, run.losses, run.scores))
-    trained, curves = nan_unless(valid, (replace(trained, scale=model.scale), curves))
-    return trained, TrainInfo(combine(status, solve_status), *curves, run.steps, run.state)
+    final, losses, scores = nan_unless(valid, curves)
+    info = TrainInfo(combine(status, solve_status), final, losses, scores, run.steps, run.state)
+    return nan_unless(valid, replace(trained, scale=model.scale)), info
 
 
 @dataclass(frozen=True)
@@ -257,7 +261,8 @@ def _loss_and_gradient(
         return jax.value_and_grad(lambda free: summed_error(rebuild(free), *chunk))(params)
 
     error = sum_over_rows(of_chunk, rows, len(rebuild(params).coef))
-    return optax.tree.add(error, jax.value_and_grad(lambda free: penalty.of(rebuild(free)))(params))
+    cost = jax.value_and_grad(lambda free: penalty_on(rebuild(free), penalty))(params)
+    return optax.tree.add(error, cost)
 
 
 def _batches(key: Any, rows: Rows, size: int | None, weighted: bool) -> Callable[[Array], Rows]:

@@ -42,14 +42,14 @@ def test_pruning_keeps_the_support_vectors():
     far = X + 1e6
     model, info = je.fit_svm(far, LABELS, gamma=0.5, c=1.0)
     support = np.sort(SVC(gamma=0.5, tol=1e-6).fit(X, LABELS).support_)
-    small = je.prune(model)
+    small = je.keep_support_vectors(model)
     np.testing.assert_array_equal(np.flatnonzero(info.support), support)
     assert small.coef.shape == (len(support), 2)
     np.testing.assert_allclose(je.predict(small, far), je.predict(model, far), atol=1e-5)
     with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(je.prune)(model)
+        jax.jit(je.keep_support_vectors)(model)
     with pytest.raises(TypeError, match="radial units alone"):
-        je.prune(je.Model(je.basis.constant(), np.ones(1), 0.0))
+        je.keep_support_vectors(je.Model(je.basis.constant(), np.ones(1), 0.0))
 
 
 def test_failures_are_flagged_and_finite(no_compilation):
@@ -65,7 +65,7 @@ def test_failures_are_flagged_and_finite(no_compilation):
 def test_one_class(label):
     model, info = je.fit_svm(X, 0 * LABELS + label, gamma=1.0)
     assert info.ok
-    assert (je.predict_proba(je.prune(model), X)[:, label] > 0.95).all()
+    assert (je.predict_proba(je.keep_support_vectors(model), X)[:, label] > 0.95).all()
 
 
 def test_derivatives_match_finite_differences(x64):

@@ -154,7 +154,7 @@ def _fill_empty(z: Array, squares: Array, centers: Array, empty: Array) -> Array
     """Moves empty clusters, one by one, to the row that is then farthest from its centre."""
     rounding = 16 * jnp.finfo(z.dtype).eps * jnp.square(z).sum(axis=1)
 
-    def fill(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def fill(state: Any) -> Any:
         centers, empty, room = state
         cluster, row = empty.argmax(), z[room.argmax()]
         room = jnp.minimum(room, jnp.square(z - row[None]).sum(axis=1))

@@ -32,7 +32,7 @@ def solve_dual(
         most, least = _extremes(votes, slopes, low, high)
         return (most - least > tolerance) & (taken < steps)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         votes, slopes, taken = state
         i = _argmax(jnp.where(votes < high, slopes, -jnp.inf))
         drops, curvatures = slopes[i] - slopes, jnp.maximum(2 - 2 * kernel[i], eps)
