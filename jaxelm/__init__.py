@@ -3,6 +3,9 @@
 A model is a basis and a linear readout: `features(basis, x) @ coef + intercept`.
 """
 
+import importlib
+from types import ModuleType
+
 from jaxelm import basis, datasets, metrics
 from jaxelm.elm import fit_elm
 from jaxelm.interpolation import interpolate
@@ -44,3 +47,10 @@ __all__ = [
     "ridge",
     "train",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These two import matplotlib and scikit-learn, so they load on first use.
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"jaxelm.{name}")
+    raise AttributeError(f"module 'jaxelm' has no attribute {name!r}")

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import jax
 import matplotlib
@@ -9,6 +10,11 @@ from benchmarks import tables
 
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_configure(config):
+    # Workers inherit this. BLAS threads that compete for a core slow LAPACK a hundredfold.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture
