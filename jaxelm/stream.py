@@ -1,0 +1,241 @@
+"""Closed-form fits of data that arrives in chunks, in memory that does not grow."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from jaxelm import checks, stream_state
+from jaxelm.basis.base import Basis, check_basis, count_units
+from jaxelm.data import Data, Inputs, as_data
+from jaxelm.least_squares import FitInfo, check_memory, check_penalty, solve_each
+from jaxelm.linalg.solution import Penalty
+from jaxelm.model import Model
+from jaxelm.readout import as_model
+from jaxelm.status import combine
+from jaxelm.stream_state import State
+from jaxelm.transforms import cast, compiled, float_type
+
+__all__ = ["State", "fit", "init", "merge", "solve", "update"]
+
+_BATCH_BYTES = 2**24
+
+
+def init(
+    basis: Basis, x: Any, y: Any, *, classes: int | None = None, max_bytes: int = checks.MAX_BYTES
+) -> State:
+    """An empty stream. `x` and `y` lend it their shapes and precision, and are not absorbed.
+
+    `classes` and `max_bytes` are as in `jaxelm.fit`.
+    """
+    x, y = checks.as_array("x", x), checks.as_array("y", y)
+    blank = (np.zeros((0, *part.shape[1:])[: part.ndim], part.dtype) for part in (x, y))
+    data = as_data(*blank, classes=classes, allow_empty=True)
+    units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
+    check_memory(units, units, data.output_shape, dtype, Penalty(None), max_bytes // 2)
+    return stream_state.empty(basis, data.x.value.shape[1], data.output_shape, data.classes, dtype)
+
+
+def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1.0) -> State:
+    """The stream after a chunk of any number of rows. Each costs units², on average.
+
+    A chunk with NaN, a negative weight or a bad label raises `ValueError`. Under a transform, or
+    if the basis overflows on it, it is left out whole and `state.ok` turns false.
+
+    Args:
+        state: from `init`, `update` or `merge`.
+        x: `(rows, inputs)`, or `(rows,)` for one input.
+        y: values or labels, in the form that `init` saw.
+        weights: `(rows,)`. Rows of weight zero change nothing, so they can pad a chunk.
+        forget: above 0 and up to 1. Each row multiplies the weights of all earlier rows by it,
+            however the rows are cut into chunks.
+    """
+    _check_state(state)
+    # Concrete rows are cut on the host into pieces of a few sizes, each compiled once.
+    whole = checks.is_traced((state, x, y, weights, forget)) or any(map(_is_spread, (x, y)))
+    if not whole:
+        x, y, weights = (np.asarray(a) if isinstance(a, jax.Array) else a for a in (x, y, weights))
+    data = as_data(x, y, weights, state.classes, allow_empty=True)
+    inputs = state.waiting.x.value.shape[1]
+    if (data.x.value.shape[1], data.output_shape) != (inputs, state.output_shape):
+        raise ValueError(
+            f"x has shape {np.shape(x)} and y has {data.y.shape}; expected rows of {inputs} "
+            f"inputs with predictions of shape {state.output_shape}, as stream.init saw."
+        )
+    forget = checks.scalar("forget", checks.positive("forget", forget))
+    checks.require("forget", forget, lambda xp, a: a <= 1, "at most 1")
+    if len(data.y) == 0:
+        return state
+    if whole:
+        return stream_state.take(state, data, forget)
+    after, pieces = state, 0
+    for piece in _pieces(data, stream_state.block_rows(state), state.fade.dtype):
+        after, pieces = (
+            stream_state.take(after, piece, np.asarray(forget, piece.y.dtype)),
+            pieces + 1,
+        )
+    return after if pieces == 1 else stream_state.all_or_nothing(state, after)
+
+
+def merge(a: State, b: State) -> State:
+    """The stream that has seen the rows of both, each with the weight that it has now.
+
+    They must have the same basis. Under a transform, a `b` with other numbers in its basis is left
+    out and flagged.
+    """
+    _check_state(a)
+    _check_state(b)
+    same = _layout(a) == _layout(b) and (
+        checks.is_traced((a.basis, b.basis))
+        or jax.tree.all(jax.tree.map(np.array_equal, a.basis, b.basis))
+    )
+    if not same:
+        raise ValueError(
+            "the streams differ in basis, precision or the form of y; expected the same in both. "
+            "Build the basis once, and pass it to each stream.init."
+        )
+    return stream_state.join(a, b)
+
+
+def solve(
+    state: State, *, alpha: Any = None, intercept: bool = True, penalty_weights: Any = None
+) -> tuple[Model, FitInfo]:
+    """What `jaxelm.fit` gives on the rows so far, with the same options. The stream can go on.
+
+    If a chunk was left out, the model fits the other rows and `info.status` says why.
+    """
+    units = count_units(_check_state(state).basis, state.waiting.x)
+    penalty = check_penalty(alpha, penalty_weights, units, state.output_shape)
+    if not checks.is_traced(state) and not any(map(int, _activity(state))):
+        raise ValueError(
+            "the stream has no rows; expected some. stream.init absorbs none: call stream.update, "
+            "and keep the state that it returns."
+        )
+    return _solve(state, penalty, checks.flag("intercept", intercept))
+
+
+def fit(
+    basis: Basis,
+    x: Any,
+    y: Any = None,
+    *,
+    alpha: Any = None,
+    weights: Any = None,
+    intercept: bool = True,
+    classes: int | None = None,
+    penalty_weights: Any = None,
+    forget: Any = 1.0,
+    progress: bool = False,
+    max_bytes: int = checks.MAX_BYTES,
+) -> tuple[Model, FitInfo]:
+    """`jaxelm.fit` in one pass over data that need not fit in memory.
+
+    Args:
+        basis: from `jaxelm.basis`, built on a sample of the rows.
+        x: an array that is read slice by slice, such as `np.load(path, mmap_mode="r")`. Without
+            `y`, an iterable of `(x, y)` or `(x, y, weights)` batches.
+        y: the targets or labels of such an array.
+        forget: as in `update`.
+        progress: whether to count the rows in a progress bar.
+
+    The other arguments are those of `jaxelm.fit`.
+    """
+    if y is None and (weights is not None or hasattr(x, "shape")):
+        raise TypeError("y is missing; expected arrays x and y, or batches of (x, y[, weights]).")
+    state, seen = None, 0
+    with tqdm(total=None if y is None else len(x), unit=" rows", disable=not progress) as bar:
+        for index, batch in enumerate(x if y is None else _slices(x, y, weights)):
+            if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+                raise TypeError(
+                    f"batch {index} is a {type(batch).__name__} that is no pair or triple; "
+                    "expected (x, y) or (x, y, weights)."
+                )
+            if state is None:
+                state = init(basis, *batch[:2], classes=classes, max_bytes=max_bytes)
+                # A bad option should not wait for the end of a long pass.
+                units = count_units(basis, state.waiting.x)
+                check_penalty(alpha, penalty_weights, units, state.output_shape)
+                checks.flag("intercept", intercept)
+            try:
+                state = update(state, *batch[:2], weights=(*batch, None)[2], forget=forget)
+            except ValueError as error:
+                raise ValueError(f"In the batch that starts at row {seen}, {error}") from None
+            seen += len(batch[0])
+            bar.update(len(batch[0]))
+    if state is None:
+        raise ValueError("x gave no rows; expected some. An iterator can be read only once.")
+    return solve(state, alpha=alpha, intercept=intercept, penalty_weights=penalty_weights)
+
+
+@compiled("intercept")
+def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitInfo]:
+    moments, reservoir = stream_state.gather(state)
+    units = count_units(state.basis, state.waiting.x)
+    solution, info = solve_each(
+        lambda penalty: moments.solve(units, penalty, intercept),
+        cast(penalty, state.fade.dtype),
+        moments.tally[0] > 0,
+    )
+    sample = state.waiting if reservoir is None else reservoir.sample()
+    model = as_model(state.basis, solution, sample, state.output_shape, state.classes)
+    return model, replace(info, status=combine(state.status, info.status))
+
+
+def _check_state(state: Any) -> State:
+    if not isinstance(state, State):
+        raise TypeError(f"state is a {type(state).__name__}; expected one from stream.init.")
+    if jnp.ndim(state.fade):
+        raise ValueError(
+            f"state is a stack of shape {jnp.shape(state.fade)}; expected one stream. Use jax.vmap."
+        )
+    return state
+
+
+def _activity(state: State) -> tuple[jax.Array, ...]:
+    return state.additions, state.filled, state.skipped
+
+
+def _layout(state: State) -> Any:
+    leaves, structure = jax.tree.flatten(state)
+    return structure, [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
+
+
+def _is_spread(array: Any) -> bool:
+    return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
+
+
+def _pieces(data: Data, block: int, dtype: Any) -> Iterator[Data]:
+    """The rows in one dtype and four sizes. Weight zero pads a piece that is a quarter full."""
+    (value, remainder), count, start = data.x, len(data.y), 0
+    remainder = np.broadcast_to(0, value.shape) if remainder is None else remainder
+    weights = np.broadcast_to(1, count) if data.weights is None else data.weights
+    while start < count:
+        sizes = (1, 16, stream_state.WAITING_ROWS, block)
+        size = max(size for size in sizes if size <= 4 * (count - start))
+        parts = [
+            _padded(a[start : start + size], size, dtype)
+            for a in (value, remainder, data.y, weights)
+        ]
+        yield Data(Inputs(*parts[:2]), *parts[2:], data.classes)  # type: ignore[call-arg]
+        start += size
+
+
+def _padded(rows: Any, size: int, dtype: Any) -> Any:
+    # Always a copy: a reader may refill its buffer while JAX is still at work on this piece.
+    padded = np.zeros((size, *rows.shape[1:]), dtype)
+    padded[: len(rows)] = rows
+    return padded
+
+
+def _slices(x: Any, y: Any, weights: Any) -> Iterator[tuple[Any, ...]]:
+    arrays = [x, y] if weights is None else [x, y, weights]
+    if len({len(array) for array in arrays}) > 1:
+        lengths = ", ".join(str(len(array)) for array in arrays)
+        raise ValueError(f"x, y and any weights have {lengths} rows; expected the same number.")
+    size = max(_BATCH_BYTES // (8 * max(np.size(x[:1]), 1)), 1)
+    for start in range(0, len(x), size):
+        yield tuple(array[start : start + size] for array in arrays)
