@@ -6,7 +6,7 @@ A model is a basis and a linear readout: `features(basis, x) @ coef + intercept`
 import importlib
 from types import ModuleType
 
-from jaxelm import basis, datasets, metrics
+from jaxelm import basis, datasets, metrics, stream
 from jaxelm.elm import fit_elm
 from jaxelm.interpolation import interpolate
 from jaxelm.least_squares import FitInfo, ridge
@@ -45,6 +45,7 @@ __all__ = [
     "predict_label",
     "predict_proba",
     "ridge",
+    "stream",
     "train",
 ]
 
