@@ -16,6 +16,7 @@ from jaxelm.parameters import partition
 from jaxelm.rbf import fit_rbf
 from jaxelm.readout import fit
 from jaxelm.status import Status
+from jaxelm.storage import load, save
 from jaxelm.svm import fit_svm, keep_support_vectors
 from jaxelm.textbook import gram, power_series
 from jaxelm.trainer import TrainInfo, train
@@ -37,6 +38,7 @@ __all__ = [
     "gram",
     "interpolate",
     "keep_support_vectors",
+    "load",
     "loss",
     "metrics",
     "partition",
@@ -45,6 +47,7 @@ __all__ = [
     "predict_label",
     "predict_proba",
     "ridge",
+    "save",
     "stream",
     "train",
 ]
