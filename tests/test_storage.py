@@ -1,0 +1,204 @@
+"""Files: round trips, the version 1 fixtures, and damage."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import os
+import pkgutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxelm as je
+from jaxelm import description, storage
+
+FIXTURES = Path(__file__).parent / "fixtures"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+X = np.float32(EXPECTED["x"])
+CUSTOM = {"first": lambda row: jnp.cos(row[0])}
+PREDICTIONS = {
+    "v1_bases": lambda model: je.predict(model, X),
+    "v1_votes": lambda model: je.predict_proba(model, X),
+    "v1_sweep": jax.vmap(lambda model: je.predict_proba(model, X)),
+    "v1_stream": lambda state: je.predict_proba(je.stream.solve(state, alpha=0.1)[0], X),
+}
+
+
+def fixture(name):
+    return je.load(FIXTURES / f"{name}.safetensors", custom=CUSTOM)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def assert_identical(a, b):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for pair in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        left, right = ((leaf.dtype, leaf.shape, leaf.tobytes()) for leaf in map(np.asarray, pair))
+        assert left == right
+
+
+@pytest.mark.parametrize("name", PREDICTIONS)
+def test_version_1_files_still_predict_and_round_trip(name, path):
+    """These files are a promise: add new ones, and never write them again."""
+    loaded = fixture(name)
+    np.testing.assert_allclose(PREDICTIONS[name](loaded), EXPECTED[name], rtol=1e-5, atol=2e-5)
+    je.save(path, loaded, custom=CUSTOM)
+    assert_identical(je.load(path, custom=CUSTOM), loaded)
+
+
+def test_every_built_in_basis_has_a_name_and_a_fixture():
+    for module in pkgutil.walk_packages(je.__path__, "jaxelm."):
+        importlib.import_module(module.name)
+    found = [je.basis.Basis]
+    for kind in found:
+        found += [sub for sub in kind.__subclasses__() if sub.__module__.startswith("jaxelm.")]
+    assert {kind for kind in found if not inspect.isabstract(kind)} <= {*description.KINDS.values()}
+    stored = b"".join(file.read_bytes() for file in FIXTURES.glob("*.safetensors"))
+    for name in description.KINDS:
+        assert rf"\"kind\": \"{name}\"".encode() in stored
+
+
+def test_new_process_gives_identical_predictions(path, key, tmp_path):
+    basis = je.basis.random(key, X, 4)
+    model = je.Model(basis, basis.b, basis.b[0])
+    je.save(path, model)
+    script = f"import jaxelm as je, numpy; numpy.save('y', je.predict(je.load({path.name!r}), x))"
+    subprocess.run(
+        [sys.executable, "-c", f"import numpy; x = numpy.float32({X.tolist()}); {script}"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(Path(je.__file__).parents[1])},
+        check=True,
+    )
+    assert_identical(np.load(tmp_path / "y.npy"), je.predict(model, X))
+
+
+@pytest.mark.parametrize("kind", [np.float16, jnp.bfloat16, np.float32])
+def test_dtypes_layouts_and_nan_survive(kind, path):
+    coef = np.array([[1, np.nan, -0.0], [np.inf, 2, 3]], kind).T
+    model = je.Model(je.basis.constant(), coef, np.zeros(2, kind), kind(2))
+    je.save(path, model)
+    assert_identical(je.load(path), model)
+
+
+def test_float64_is_never_rounded(path):
+    with jax.enable_x64():
+        model = je.Model(je.basis.constant(), jnp.array([0.1]), jnp.array(0.3))
+    je.save(path, model)
+    with pytest.raises(ValueError, match=r"model\.safetensors.*float64.*jax_enable_x64"):
+        je.load(path)
+    with jax.enable_x64():
+        assert_identical(je.load(path), model)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Waves(je.basis.Basis):
+    frequencies: jax.Array
+
+    def __call__(self, x):
+        return jnp.sin(x @ self.frequencies)
+
+
+def test_the_callers_own_code_goes_by_name(path):
+    layer = je.basis.neurons(X.T, X[:, 0], activation=jax.nn.softplus)
+    basis = je.basis.concat(layer, Waves(X.T))
+    with pytest.raises(ValueError, match=r'parts\.0\.activation.*custom=\{"softplus": softplus\}'):
+        je.save(path, basis)
+    custom = {"soft": jax.nn.softplus}
+    with pytest.raises(ValueError, match=r'custom=\{"Waves": Waves\}'):
+        je.save(path, basis, custom=custom)
+    assert not path.exists()
+    je.save(path, basis, custom=custom | {"waves": Waves})
+    with pytest.raises(ValueError, match=r"Pass custom=\{'waves'"):
+        je.load(path, custom=custom)
+    assert_identical(je.load(path, custom=custom | {"waves": Waves}), basis)
+
+
+def test_failed_save_leaves_the_old_file_whole(path, monkeypatch):
+    je.save(path, fixture("v1_votes"))
+    path.chmod(0o600)
+    before = path.read_bytes()
+
+    def disk_full(_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", disk_full)
+        je.save(path, fixture("v1_sweep"))
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+    je.save(path, fixture("v1_sweep"))
+    assert path.read_bytes() != before and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_any_cut_or_changed_byte_is_refused_or_harmless(path, rng):
+    whole, model = (FIXTURES / "v1_sweep.safetensors").read_bytes(), fixture("v1_sweep")
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at])
+        with pytest.raises(ValueError, match=r"model\.safetensors: it is cut short"):
+            je.load(path)
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :])
+        try:
+            assert_identical(je.load(path), model)
+        except ValueError as error:
+            assert path.name in str(error)
+
+
+def with_header(header):
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text
+
+
+def described(text, version="1"):
+    checksum = storage._checksum(text, {})
+    metadata = {"format": "jaxelm", "version": version, "description": text, "sha256": checksum}
+    return with_header({"__metadata__": metadata})
+
+
+HUGE = {"dtype": "F32", "shape": [2**38], "data_offsets": [0, 2**40]}
+UNREADABLE = {
+    "text": (b"x,y\n1,2\n3,4\n", "no jaxelm file"),
+    "huge header": (struct.pack("<Q", 2**60) + b"{}", "damaged"),
+    "huge array": (with_header({"coef": HUGE}), "damaged"),
+    "foreign": (safetensors.numpy.save({"w": X}), "jaxelm did not write it"),
+    "newer": (described("{}", version="2"), "version 2.*Upgrade"),
+    "unknown kind": (described('{"kind": "builtins.print", "fields": {}}'), "does not know"),
+    "unknown field": (described('{"kind": "constant", "fields": {"a": 1}}'), "does not know"),
+    "unknown name": (described('{"kind": "radial", "fields": {"kernel": "a"}}'), "does not know"),
+    "missing field": (described('{"kind": "linear", "fields": {}}'), "damaged"),
+    "missing array": (described('{"array": "coef"}'), "damaged"),
+    "no model": (described("[1]"), "no model"),
+    "deep": (described("[" * 10**5), "damaged|Expecting"),
+}
+
+
+@pytest.mark.parametrize("case", UNREADABLE)
+def test_unreadable_file_is_named_with_the_cause(case, path):
+    content, cause = UNREADABLE[case]
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=rf"model\.safetensors: .*({cause})"):
+        je.load(path)
+
+
+def test_misuse(path):
+    model = fixture("v1_votes")
+    with pytest.raises(FileNotFoundError):
+        je.load(path)
+    with pytest.raises(ValueError, match="not a file"):
+        je.load(path.parent)
+    with pytest.raises(ValueError, match="not a file"):
+        je.save(path.parent, model)
+    with pytest.raises(TypeError, match="unpack"):
+        je.save(path, (model, None))
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda model: je.save(path, model))(model)
