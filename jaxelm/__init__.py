@@ -15,6 +15,7 @@ from jaxelm.objective import loss
 from jaxelm.parameters import partition
 from jaxelm.rbf import fit_rbf
 from jaxelm.readout import fit
+from jaxelm.rules import explain, fit_rule, rule
 from jaxelm.status import Status
 from jaxelm.storage import load, save
 from jaxelm.svm import fit_svm, keep_support_vectors
@@ -29,10 +30,12 @@ __all__ = [
     "TrainInfo",
     "basis",
     "datasets",
+    "explain",
     "features",
     "fit",
     "fit_elm",
     "fit_rbf",
+    "fit_rule",
     "fit_svm",
     "fit_votes",
     "gram",
@@ -47,6 +50,7 @@ __all__ = [
     "predict_label",
     "predict_proba",
     "ridge",
+    "rule",
     "save",
     "stream",
     "train",
