@@ -16,6 +16,7 @@ from jaxelm.parameters import partition
 from jaxelm.rbf import fit_rbf
 from jaxelm.readout import fit
 from jaxelm.rules import explain, fit_rule, rule
+from jaxelm.softmax import fit_softmax
 from jaxelm.status import Status
 from jaxelm.storage import load, save
 from jaxelm.svm import fit_svm, keep_support_vectors
@@ -36,6 +37,7 @@ __all__ = [
     "fit_elm",
     "fit_rbf",
     "fit_rule",
+    "fit_softmax",
     "fit_svm",
     "fit_votes",
     "gram",
