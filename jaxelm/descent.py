@@ -17,6 +17,8 @@ Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.Gradie
 # Keeps the derivative of Adam's square root finite, and is far too small to change a step.
 _EPS_ROOT = 1e-30
 _FAR_ABOVE = 10
+# Optimisers jitter around an exact fit, so a loss below this is no divergence.
+_HARMLESS_LOSS = 0.5
 
 
 class Point(NamedTuple):
@@ -97,6 +99,12 @@ def build_optimizer(optimizer: Optimizer, learning_rate: Any) -> optax.GradientT
     return optimizer(**options) if learning_rate is None else optimizer(learning_rate, **options)
 
 
+def annealed_adam(learning_rate: Any, steps: int) -> optax.GradientTransformation:
+    """Adam at a rate that rises over the first twentieth of the steps, then falls to zero."""
+    shape = optax.warmup_cosine_decay_schedule(0.1, 1.0, steps // 20, max(steps, 1))
+    return optax.adam(lambda step: learning_rate * shape(step), b2=0.99, eps_root=_EPS_ROOT)
+
+
 def descend(
     objective: Callable[[Any, Array], Point],
     params: Any,
@@ -109,7 +117,7 @@ def descend(
 ) -> Descent:
     """Takes `steps` steps, and answers with the last point; with the best, if there are scores.
 
-    A run has diverged if its loss is no longer finite, or ends above both 1 and ten times its
+    A run has diverged if its loss is no longer finite, or ends above both 0.5 and ten times its
     start. It then answers with the best point too.
 
     Args:
@@ -128,7 +136,7 @@ def descend(
     def advance(before: _Progress) -> _Progress:
         params, (step, inner) = before.params, before.state
         point = objective(params, step)
-        gradient = jax.tree.map(_calm_near_zero, point.gradient)
+        gradient = jax.tree.map(lambda part: _calm_near_zero(part, step), point.gradient)
         value_fn = _for_line_search(objective, step)
         updates, inner = optimizer.update(
             gradient, inner, params, value=point.loss, grad=gradient, value_fn=value_fn
@@ -168,7 +176,8 @@ def descend(
             exact_loss(objective(params, first_step).answer),
             exact_loss(end.latest.answer),
         )
-    sound = (last <= jnp.maximum(_FAR_ABOVE * first, 1)) & all_finite((last, end.latest.answer))
+    sound = last <= jnp.maximum(_FAR_ABOVE * first, _HARMLESS_LOSS)
+    sound &= all_finite((last, end.latest.answer))
     keep_best = (~sound | (scores is not None)) & jnp.isfinite(end.best.loss)
     chosen = select(keep_best, end.best, end.latest)
     return Descent(
@@ -206,10 +215,13 @@ def _plus_infinity(score: Array | None) -> Array | None:
     return None if score is None else score + jnp.inf
 
 
-def _calm_near_zero(gradient: Array) -> Array:
-    """The same values. An optimiser's root of a vanishing square has no derivative to pass back."""
-    vanishes = jnp.abs(gradient) < jnp.finfo(gradient.dtype).tiny ** 0.4
-    return jnp.where(vanishes, lax.stop_gradient(gradient), gradient)
+def _calm_near_zero(gradient: Array, step: Array) -> Array:
+    """Keeps an optimiser that divides by the gradient's size from magnifying rounding."""
+    limits = jnp.finfo(gradient.dtype)
+    # At a solved readout the gradient is noise, and Adam's first step would follow its sign.
+    gradient = jnp.where((step == 0) & (jnp.abs(gradient) < 100 * limits.eps), 0, gradient)
+    # The root of a vanishing square has no derivative to pass back.
+    return jnp.where(jnp.abs(gradient) < limits.tiny**0.4, lax.stop_gradient(gradient), gradient)
 
 
 def _for_line_search(objective: Callable[[Any, Array], Point], step: Array) -> Callable[..., Array]:

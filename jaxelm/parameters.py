@@ -1,5 +1,6 @@
 """A model's trainable arrays, in coordinates where one learning rate suits them all."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxelm import checks
-from jaxelm.basis.affine import Linear
+from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.base import Basis, count_units
 from jaxelm.basis.combined import parts_of
 from jaxelm.data import Inputs
@@ -46,7 +47,7 @@ def check_freeze(model: Model, freeze: str | Iterable[str]) -> frozenset[str]:
     """The names of what stays fixed, with each group's members added."""
     of_basis = list(model.basis.parameters())
     options = ["basis", *of_basis, "coef", "intercept"]
-    options += ["rule"] if linear_parts(model.basis) else []
+    options += ["rule"] if rule_parts(model.basis) else []
     names = [freeze] if isinstance(freeze, str) else freeze
     frozen = {checks.choice("freeze", name, options) for name in names}
     frozen.update(of_basis if "basis" in frozen else (), ["intercept"] if "rule" in frozen else ())
@@ -57,7 +58,7 @@ def check_freeze(model: Model, freeze: str | Iterable[str]) -> frozenset[str]:
 def to_params(model: Model, origin: Any, frozen: frozenset[str]) -> Params:
     """What is not frozen, in training coordinates. The intercept is measured from `origin`."""
     model = cast(model, float_type(model.basis, model.coef))
-    coef = model.coef[_exception_rows(model)] if "rule" in frozen else model.coef
+    coef = model.coef[exception_rows(model)] if "rule" in frozen else model.coef
     readout = {
         "coef": coef / jnp.broadcast_to(model.scale, coef.shape),
         "intercept": (model.intercept - origin) / model.scale,
@@ -74,7 +75,7 @@ def to_model(model: Model, origin: Any, params: Params) -> Model:
     if "coef" in params:
         free = params["coef"] * jnp.broadcast_to(model.scale, params["coef"].shape)
         whole = len(free) == len(coef)
-        coef = free if whole else coef.astype(free.dtype).at[_exception_rows(model)].set(free)
+        coef = free if whole else coef.astype(free.dtype).at[exception_rows(model)].set(free)
     if "intercept" in params:
         intercept = origin + params["intercept"] * model.scale
     return replace(
@@ -82,23 +83,24 @@ def to_model(model: Model, origin: Any, params: Params) -> Model:
     )
 
 
-def linear_parts(basis: Basis) -> list[tuple[Linear, slice]]:
-    """Each linear part of a basis, with the rows of `coef` that belong to it."""
+def rule_parts(basis: Basis) -> list[tuple[Basis, slice]]:
+    """A basis's linear parts, and any constant beside them, each with its rows of `coef`."""
     parts = parts_of(basis)
-    sizes = [part.scaler.shift.shape[-1] for part in parts if isinstance(part, Linear)]
-    if not sizes:
+    linear = [part for part in parts if isinstance(part, Linear)]
+    if not linear:
         return []
-    row: Any = jax.ShapeDtypeStruct((1, sizes[0]), jnp.float32)
-    ends = np.cumsum([count_units(part, Inputs(row)) for part in parts]).tolist()
+    row: Any = jax.ShapeDtypeStruct((1, linear[0].scaler.shift.shape[-1]), jnp.float32)
+    edges = itertools.accumulate((count_units(part, Inputs(row)) for part in parts), initial=0)
     return [
-        (part, slice(end - sizes[0], end))
-        for part, end in zip(parts, ends, strict=True)
-        if isinstance(part, Linear)
+        (part, slice(*rows))
+        for part, rows in zip(parts, itertools.pairwise(edges), strict=True)
+        if isinstance(part, Linear | Constant)
     ]
 
 
-def _exception_rows(model: Model) -> Array:
+def exception_rows(model: Model) -> Array:
+    """The indices of the rows of `coef` that are no part of the rule."""
     free = np.ones(len(model.coef), bool)
-    for _, rows in linear_parts(model.basis):
+    for _, rows in rule_parts(model.basis):
         free[rows] = False
     return jnp.asarray(np.flatnonzero(free))

@@ -20,6 +20,7 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.voting import Tally
 from jaxelm.data import as_inputs, as_targets
 from jaxelm.model import Model, check_model, features, predict, predict_label
+from jaxelm.rules import explain
 
 __all__ = ["centers", "data", "fit", "losses", "predictions", "regions", "rule", "sweep"]
 

@@ -20,6 +20,7 @@ from jaxelm.objective import shared_rows
 from jaxelm.status import Outcome, Status, first_failure
 from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
 
+ALPHA = 0.1
 _CG_STEPS = 250
 _SHORTEST_STEP = 2.0**-20
 
@@ -45,7 +46,7 @@ def fit_softmax(
     y: Any,
     *,
     classes: int,
-    alpha: Any = 0.1,
+    alpha: Any = ALPHA,
     weights: Any = None,
     steps: int = 60,
     max_bytes: int = checks.MAX_BYTES,

@@ -41,6 +41,7 @@ class TrainInfo(Outcome):
 
     Attributes:
         status: a `Status`; `ok` says whether it is `OK`. Using up the steps is no failure.
+        alpha: the penalty used.
         loss: the returned model's `loss` on the training rows.
         losses: `(steps,)`, the `loss` before each step, on that step's batch. After an early
             stop the last value repeats.
@@ -49,6 +50,7 @@ class TrainInfo(Outcome):
         opt_state: pass it back to `train` to resume.
     """
 
+    alpha: Array
     loss: Array
     losses: Array
     validation_losses: Array | None
@@ -173,7 +175,8 @@ def train_model(
     frame = _Frame.around(model, rows)
     inner, rows = frame.model(model), frame.rows(rows)
     held_out = None if validation is None else frame.rows(shared_rows(validation, dtype)[0])
-    penalty = penalty._replace(alpha=penalty.alpha / total_weight)
+    alpha = jnp.asarray(penalty.alpha)
+    penalty = penalty._replace(alpha=alpha / total_weight)
     draw = _batches(key, rows, batch_size, weighted=data.weights is not None)
 
     def rebuild(params: Params) -> Model:
@@ -213,7 +216,8 @@ def train_model(
     )
     curves = jax.tree.map(frame.loss, (run.loss, run.losses, run.scores))
     final, losses, scores = nan_unless(valid, curves)
-    info = TrainInfo(combine(status, solve_status), final, losses, scores, run.steps, run.state)
+    status = combine(status, solve_status)
+    info = TrainInfo(status, alpha, final, losses, scores, run.steps, run.state)
     return nan_unless(valid, replace(trained, scale=model.scale)), info
 
 

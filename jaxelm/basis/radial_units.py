@@ -98,8 +98,8 @@ def radial(
         units=checks.size("units", units),
         kernel=check_kernel(kernel),
         width_per=checks.choice("width_per", width_per, ("network", "unit", "input")),
-        normalize=normalize,
-        standardize=standardize,
+        normalize=checks.flag("normalize", normalize),
+        standardize=checks.flag("standardize", standardize),
     )
 
 
@@ -127,7 +127,8 @@ def radial_at(
             f"width has shape {width.shape}; expected one number, ({units},) for one per unit, "
             f"(1, {inputs}) for one per input, or ({units}, {inputs})."
         )
-    return _at_centers(centers, width, kernel=check_kernel(kernel), normalize=normalize)
+    kernel, normalize = check_kernel(kernel), checks.flag("normalize", normalize)
+    return _at_centers(centers, width, kernel=kernel, normalize=normalize)
 
 
 @compiled("units", "kernel", "width_per", "normalize", "standardize")
@@ -179,7 +180,7 @@ def _at_centers(centers: Inputs, width: Array, kernel: Kernel, normalize: bool) 
     centers, width = cast((centers, width), float_type(centers))
     width = width if width.ndim == 2 else width.reshape(-1, 1)
     # Coordinates are typical widths from the centres' mean, which suits training too.
-    typical = lax.stop_gradient(width[0] * jnp.exp(jnp.log(width / width[:1]).mean(axis=0)))
+    typical = width[0] * jnp.exp(jnp.log(width / width[:1]).mean(axis=0))
     scaler = rescaled(lax.stop_gradient(fit_scaler(centers)), typical)
     log_widths = jnp.log(jnp.where(width > 0, width, jnp.nan) / typical[None])
     return _nan_unless_finite(Radial(scaler, scaler(centers), log_widths, kernel, normalize))

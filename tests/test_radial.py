@@ -1,0 +1,167 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.cluster import KMeans
+
+import jaxelm as je
+from jaxelm.basis.kernels import KERNELS
+
+RNG = np.random.default_rng(0)
+MEANS = 6 * RNG.normal(size=(6, 4))
+BLOBS = (MEANS[np.arange(300) % 6] + RNG.normal(size=(300, 4))).astype(np.float32)
+
+
+@pytest.mark.parametrize("shape", [(), (6,), (1, 4), (6, 4)])
+def test_gaussian_features_follow_the_formula(rng, shape):
+    width = rng.uniform(1, 3, shape)
+    basis, full = je.basis.radial_at(MEANS, width), width[:, None] if shape == (6,) else width
+    expected = np.exp(-np.square((BLOBS[:, None] - MEANS) / full).sum(axis=2) / 2)
+    np.testing.assert_allclose(je.features(basis, BLOBS), expected, atol=1e-4)
+    np.testing.assert_allclose(basis.centers, MEANS, atol=1e-5)
+    np.testing.assert_allclose(basis.widths, np.broadcast_to(full, (6, 4)), rtol=1e-5)
+
+
+def test_narrow_units_far_from_the_origin_do_not_cancel(rng):
+    centers = 1.7e9 + 50 * MEANS
+    x = centers[np.arange(300) % 6] + rng.normal(size=(300, 4))
+    expected = np.exp(-cdist(x, centers, "sqeuclidean") / 2)
+    np.testing.assert_allclose(
+        je.features(je.basis.radial_at(centers, 1.0), x), expected, atol=2e-4
+    )
+
+
+def test_a_row_on_a_centre_has_zero_gradient():
+    def on_centre(center):
+        bases = [je.basis.radial_at(center, 0.7, kernel=kernel) for kernel in KERNELS]
+        return je.features(je.basis.concat(*bases), BLOBS[:1, :2])[0]
+
+    np.testing.assert_array_equal(jax.jit(jax.jacrev(on_centre))(BLOBS[:1, :2]), 0)
+
+
+def test_a_normalised_network_answers_with_the_nearest_unit_far_away():
+    basis = je.basis.radial_at([0.0, 1.0], 0.1, normalize=True)
+    values = je.features(basis, [-1e3, 0.5, 1e3, 1e30])
+    np.testing.assert_allclose(values[:3], [[1, 0], [0.5, 0.5], [0, 1]], atol=1e-6)
+    assert values[3].sum() == 1
+
+
+def test_repeated_centres_share_their_rows():
+    x = np.float32([0, 1, 1, 2])
+    model, info = je.fit(je.basis.radial_at(x, 0.5), x, np.float32([0, 1, 3, 0]), alpha=0.0)
+    assert info.ok
+    np.testing.assert_allclose(je.predict(model, x), [0, 2, 2, 0], atol=1e-4)
+
+
+def test_very_flat_units_are_no_worse_than_the_mean_or_flagged():
+    x = np.linspace(0, 1, 20, dtype=np.float32)
+    model, info = je.fit(je.basis.radial_at(x, 100.0), x, np.sin(6 * x), alpha=0.0)
+    assert (
+        not info.ok or je.metrics.rmse(je.predict(model, x), np.sin(6 * x)) <= np.sin(6 * x).std()
+    )
+
+
+def test_units_are_alive_among_many_inputs(key, rng):
+    y = np.arange(100) % 2
+    x = (2.0 * y[:, None] - 1 + rng.normal(size=(100, 784))).astype(np.float32)
+    basis = je.basis.radial(key, x, 10)
+    assert (je.features(basis, x).max(axis=1) > 0.1).all()
+    model, info = je.fit(basis, x, y, classes=2)
+    assert info.ok and (je.predict_label(model, x) == y).all()
+
+
+def test_many_rows_need_no_large_array(key):
+    def fit(x, y):
+        model = je.Model(je.basis.radial(key, x, 100), jnp.zeros(100), 0.0)
+        return je.train(model, x, y, optimizer=optax.adam(0.1), steps=5)
+
+    x, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(200_000, 3), (200_000,)])
+    memory = jax.jit(fit).lower(x, y).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 200_000 * 100 * 4 / 2
+
+
+def test_units_origin_and_rows_of_weight_zero_do_not_matter(key):
+    weights = np.float32(np.arange(300) % 7 > 0)
+    expected = je.features(je.basis.radial(key, BLOBS, 6, weights=weights), BLOBS)
+    moved = (BLOBS + 50) * np.float32([1e-10, 1, 1e3, 1e10])
+    spoilt = np.where(weights[:, None] > 0, moved, np.float32(1e30))
+    found = je.features(je.basis.radial(key, spoilt, 6, weights=weights), moved)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_sweep_over_keys_and_widths_matches_a_loop(key, no_compilation):
+    def features(key, width):
+        return je.features(je.basis.radial(key, BLOBS, 6, width=width), BLOBS)
+
+    keys, widths = list(jax.random.split(key, 3)), np.float32([0.01, 2, 0])
+    swept = jax.vmap(features)(jnp.stack(keys), widths)
+    first = features(keys[0], widths[0])
+    with no_compilation():
+        second = features(keys[1], widths[1])
+    np.testing.assert_allclose(swept[:2], [first, second], atol=1e-5)
+    assert np.isnan(swept[2]).all()
+
+
+@pytest.mark.parametrize(("name", "shape"), [("network", (1, 1)), ("input", (3, 2))])
+def test_more_units_than_distinct_rows(key, name, shape):
+    basis = je.basis.radial(key, np.float32([[1, 2], [1, 2]]), 3, width_per=name)
+    assert basis.parameters()["widths"].shape == shape
+    np.testing.assert_array_equal(basis.centers, [[1, 2]] * 3)
+    assert (basis.widths > 0).all()
+
+
+def test_kmeans_takes_scikit_learns_steps(key, rng):
+    weights = rng.uniform(size=300).astype(np.float32)
+    starts = BLOBS[[0, 6, 1, 7, 2, 3]]
+    found = je.basis.kmeans(key, BLOBS, 6, weights=weights, starts=starts)
+    expected = KMeans(6, init=starts).fit(BLOBS, sample_weight=weights)
+    np.testing.assert_allclose(found.centers, expected.cluster_centers_, atol=1e-4)
+    np.testing.assert_array_equal(found.labels, expected.labels_)
+    assert found.inertia == pytest.approx(expected.inertia_, rel=1e-5)
+
+
+def test_kmeans_starts_find_separate_blobs(key):
+    inertias = jax.vmap(lambda key: je.basis.kmeans(key, BLOBS, 6).inertia)(
+        jax.random.split(key, 20)
+    )
+    best = KMeans(6, init=MEANS).fit(BLOBS).inertia_
+    assert np.isclose(inertias, best, rtol=1e-4).sum() >= 18
+
+
+def test_kmeans_on_tall_narrow_rows(key, rng):
+    x = rng.uniform(size=(40_000, 3)).astype(np.float32)
+    found = je.basis.kmeans(key, x, 27)
+    squares = cdist(x, found.centers, "sqeuclidean")
+    np.testing.assert_allclose(squares[np.arange(len(x)), found.labels], squares.min(1), atol=1e-6)
+    assert found.inertia == pytest.approx(squares.min(axis=1).sum(), rel=1e-5)
+    assert found.inertia / len(x) < 1.06 / 36  # A grid of 27 cubes has 1/36.
+
+
+def test_an_empty_cluster_is_mended(key):
+    found = je.basis.kmeans(key, [0, 0, 5, 5], 2, starts=[0, 0])
+    np.testing.assert_allclose(np.sort(found.centers[:, 0]), [0, 5], atol=1e-6)
+
+
+def test_kmeans_answers_traced_bad_input_with_nan(key):
+    found = jax.jit(lambda x: je.basis.kmeans(key, x, 2))(np.float32([0, 1, np.nan, 3]))
+    assert np.isnan(found.centers).all() and (found.labels == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda key: je.basis.radial_at(MEANS, 0.0), "width is 0.0; expected a positive"),
+        (lambda key: je.basis.radial_at(MEANS, np.ones(4)), "width has shape"),
+        (lambda key: je.basis.radial_at(MEANS, 1, kernel="gauss"), "kernel is 'gauss'"),
+        (lambda key: je.basis.radial_at(MEANS, 1, normalize="no"), "normalize is 'no'"),
+        (lambda key: je.basis.radial(key, BLOBS, 3, width=-1), "width is -1"),
+        (lambda key: je.basis.radial(key, BLOBS, 0), "units is 0"),
+        (lambda key: je.basis.radial(0, BLOBS, 3), "key is a int"),
+        (lambda key: je.basis.kmeans(key, BLOBS, 3, starts=MEANS), "starts has shape"),
+    ],
+)
+def test_misuse_is_refused(key, call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(key)

@@ -1,0 +1,238 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxelm as je
+from jaxelm import Status
+
+RNG = np.random.default_rng(0)
+X = RNG.uniform(-1, 1, (60, 2)).astype(np.float32)
+Y = (X[:, 0] + 2 * np.exp(-np.square(X - 0.3).sum(axis=1) / 0.2)).astype(np.float32)
+LABELS = np.digitize(Y, [0, 1])
+CENTERS = np.float32([[0, 0], [-0.5, 0.5], [0.5, -0.5]])
+ADAM = {"optimizer": optax.adam, "learning_rate": 0.03, "steps": 200}
+ONES = np.ones(60, np.float32)
+
+
+def start(x=X, y=Y, centers=CENTERS, width=0.5, **options):
+    basis = je.basis.concat(
+        je.basis.linear(x), je.basis.radial_at(centers, width * np.ones(3, "f"))
+    )
+    return je.fit(basis, x, y, alpha=0.1, **options)[0]
+
+
+def approx(value, rel):
+    return pytest.approx(float(value), rel=rel)
+
+
+def assert_same(a, b, **tolerance):
+    check = partial(np.testing.assert_allclose, **tolerance or {"rtol": 0})
+    jax.tree.map(check, a, b)
+
+
+def test_training_follows_a_plain_optax_loop():
+    model = start()
+    model = replace(model, coef=model.coef / 2)
+    trained, info = je.train(model, X, Y, alpha=0.1, **ADAM)
+    params, rebuild = je.partition(model)
+    optimizer = optax.adam(0.03)
+
+    def step(carry, _):
+        params, state = carry
+        value, gradient = jax.value_and_grad(lambda p: je.loss(rebuild(p), X, Y, alpha=0.1))(params)
+        updates, state = optimizer.update(gradient, state)
+        return (optax.apply_updates(params, updates), state), value
+
+    losses = jax.lax.scan(step, (params, optimizer.init(params)), length=30)[1]
+    np.testing.assert_allclose(info.losses[:30], losses, rtol=1e-3)
+    assert info.ok and info.steps == 200 and info.alpha == np.float32(0.1)
+    assert info.loss == approx(je.loss(trained, X, Y, alpha=0.1), rel=1e-4)
+    assert info.loss < info.losses[0] / 10
+    assert trained.coef.dtype == info.losses.dtype == np.float32
+    assert_same(trained.basis.parts[1].scaler, model.basis.parts[1].scaler)
+
+
+def test_new_values_compile_nothing(no_compilation):
+    model = start()
+    je.train(model, X, Y, alpha=0.1, **ADAM)
+    with no_compilation():
+        je.train(model, -X, 2 * Y, alpha=0.5, **ADAM | {"learning_rate": 0.01})
+
+
+@pytest.mark.parametrize(("x_unit", "y_unit", "origin"), [(1e-10, 1e10, 0), (1e10, 1e-10, 100)])
+def test_units_and_origin_do_not_matter(x_unit, y_unit, origin):
+    expected = je.predict(je.train(start(), X, Y, alpha=0.1, **ADAM)[0], X)
+    x, y = (X + origin) * x_unit, (Y + origin) * y_unit
+    model = start(x, y, (CENTERS + origin) * x_unit, 0.5 * x_unit)
+    trained, info = je.train(model, x, y, alpha=0.1, **ADAM)
+    assert info.ok
+    np.testing.assert_allclose(je.predict(trained, x) / y_unit - origin, expected, atol=5e-3)
+
+
+def test_constant_targets_stay_fitted():
+    trained, info = je.train(start(y=7 * ONES), X, 7 * ONES, alpha=0.1, **ADAM)
+    assert info.ok
+    np.testing.assert_allclose(je.predict(trained, X), 7, rtol=1e-6)
+
+
+def test_a_sweep_matches_a_loop_and_flags_members_alone():
+    model, rates = start(), np.float32([0, 0.05, 1e3, np.nan])
+    run = partial(je.train, model, X, Y, optimizer=optax.sgd, steps=50)
+    models, infos = jax.vmap(lambda rate: run(learning_rate=rate))(rates)
+    assert infos.status.tolist() == [Status.OK, Status.OK, Status.DIVERGED, Status.BAD_INPUT]
+    for member, rate in enumerate(rates[:3]):
+        alone = run(learning_rate=rate)[0]
+        assert_same(jax.tree.map(lambda a, i=member: a[i], models), alone, rtol=1e-4, atol=1e-6)
+    # No rate, and one that diverges, both leave the start as the best model.
+    np.testing.assert_allclose(models.coef[::2], [model.coef] * 2, rtol=1e-6)
+    assert np.isnan(models.coef[3]).all()
+
+
+def test_a_large_step_leaves_widths_positive():
+    trained, _ = je.train(start(width=0.1), X, Y, alpha=0.1, **ADAM | {"learning_rate": 1.0})
+    assert (trained.basis.parts[1].widths > 0).all() and np.isfinite(trained.coef).all()
+
+
+@pytest.mark.parametrize("freeze", ["rule", "basis", ("widths", "coef")])
+def test_frozen_parts_survive_weight_decay(freeze):
+    def parts(model):
+        radial = model.basis.parts[1]
+        arrays = (
+            radial.locations,
+            radial.log_widths,
+            model.coef[:2],
+            model.coef[2:],
+            model.intercept,
+        )
+        return dict(zip(["centers", "widths", "slope", "heights", "offset"], arrays, strict=True))
+
+    model = start()
+    decay = optax.adamw(0.05, weight_decay=0.5)
+    trained, _ = je.train(model, X, Y, optimizer=decay, steps=5, freeze=freeze)
+    kept = {name for name, old in parts(model).items() if (parts(trained)[name] == old).all()}
+    expected = {"rule": {"slope", "offset"}, "basis": {"centers", "widths"}}
+    assert kept == expected.get(freeze, {"widths", "slope", "heights"})
+
+
+def test_resuming_continues_the_batches_and_the_moments(key):
+    run = partial(je.train, x=X, y=Y, key=key, batch_size=16, **ADAM | {"steps": 20})
+    half, info = run(start())
+    resumed, later = run(half, opt_state=info.opt_state)
+    whole, both = run(start(), steps=40)
+    assert_same(resumed, whole, rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(np.append(info.losses, later.losses), both.losses, rtol=1e-3)
+    assert both.loss == approx(je.loss(whole, X, Y), rel=1e-4)
+    assert (run(start(), key=jax.random.key(1))[1].losses != info.losses).all()
+    with pytest.raises(ValueError, match="opt_state does not fit"):
+        run(half, opt_state=info.opt_state, freeze="centers")
+
+
+def test_batches_follow_the_weights_and_skip_rows_of_weight_zero(key):
+    model, weights = start(), np.float32(np.arange(60) % 3) ** 3
+    run = partial(je.train, model, key=key, batch_size=32, weights=weights, **ADAM)
+    still = run(X, Y, learning_rate=0.0)[1]
+    assert still.losses.mean() == approx(je.loss(model, X, Y, weights=weights), rel=0.06)
+    x, y = X.copy(), Y.copy()
+    x[::3], y[::3] = 1e30, -1e30
+    assert_same(run(x, y)[0], run(X, Y)[0], rtol=1e-4, atol=1e-5)
+
+
+def test_early_stopping_returns_the_best_model():
+    model = start()
+    # These targets lie between the start's and the training set's, so the loss on them turns.
+    held_out = X, (Y + np.asarray(je.predict(model, X))) / 2
+    trained, info = je.train(model, X, Y, validation=held_out, patience=10, **ADAM)
+    best = info.validation_losses.argmin()
+    assert info.ok and best > 0 and info.steps == best + 10
+    assert je.loss(trained, *held_out) == approx(info.validation_losses[best], rel=1e-4)
+    assert info.loss == info.losses[best] and (info.losses[best + 10 :] == info.losses[-1]).all()
+
+
+def test_a_classifier_is_trained_on_cross_entropy():
+    trained, info = je.train(start(y=LABELS, classes=3), X, LABELS, **ADAM)
+    given = np.asarray(je.predict_proba(trained, X))[np.arange(60), LABELS]
+    assert info.ok and info.loss == approx(-np.log(given).mean(), rel=1e-3)
+    assert info.loss < info.losses[0] / 4
+
+
+def test_variable_projection_ends_on_the_closed_form():
+    options = ADAM | {"steps": 60, "alpha": 0.1}
+    trained, info = je.train(start(), X, Y, solve_readout=True, **options)
+    refitted, _ = je.fit(trained.basis, X, Y, alpha=0.1)
+    assert info.ok and info.loss < info.losses[0] / 10
+    np.testing.assert_allclose(trained.coef, refitted.coef, atol=1e-4)
+
+
+def test_the_derivative_of_training_matches_finite_differences(x64):
+    x, y = X.astype(float), Y.astype(float)
+
+    @jax.jit
+    def final_loss(numbers):
+        width, rate, alpha = numbers
+        model = je.Model(je.basis.radial_at(x[:3], width), np.array([1.0, 0, -1]), 0.0)
+        options = {"optimizer": optax.adam, "learning_rate": rate, "alpha": alpha, "steps": 10}
+        return je.train(model, x, y, **options)[1].loss
+
+    at = np.array([0.5, 0.03, 0.1])
+    expected = [(final_loss(at + h) - final_loss(at - h)) / 2e-6 for h in 1e-6 * np.eye(3)]
+    np.testing.assert_allclose(jax.grad(final_loss)(at), expected, rtol=1e-5)
+
+
+LBFGS = optax.lbfgs()
+
+
+@pytest.mark.parametrize(("area", "width", "center"), [(1, 10, 500), (1.5, 5, 450)])
+def test_lbfgs_reaches_nists_certified_eckerle4(data_folder, x64, area, width, center):
+    y, x = np.loadtxt(data_folder / "nist" / "Eckerle4.dat", skiprows=60).T
+    model = je.Model(je.basis.radial_at([center], width), np.array([area / width]), 0.0)
+    trained, info = je.train(model, x, y, optimizer=LBFGS, steps=200, freeze="intercept")
+    assert info.ok and trained.intercept == 0
+    assert np.square(je.predict(trained, x) - y).sum() == approx(1.4635887487e-3, rel=1e-8)
+    assert trained.basis.centers.item() == approx(451.54121844, rel=1e-7)
+    assert trained.basis.widths.item() == approx(4.0888321754, rel=1e-6)
+
+
+def test_traced_bad_input_is_flagged():
+    def status(x, y, weights, alpha):
+        return je.train(model, x, y, weights=weights, alpha=alpha, **ADAM)[1].status
+
+    model = start()
+    sweep = [np.stack([part] * 6) for part in (X, Y, ONES, np.float32(0))]
+    sweep[0][1, 5], sweep[1][2, 5], sweep[2][3, 5], sweep[2][4], sweep[3][5] = (
+        np.inf,
+        np.nan,
+        -1,
+        0,
+        -1,
+    )
+    assert jax.vmap(status)(*sweep).tolist() == [Status.OK] + 5 * [Status.BAD_INPUT]
+    broken = replace(model, coef=model.coef * np.nan)
+    assert not je.train(broken, X, Y, alpha=0.1, **ADAM)[1].ok
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": Y[:, None]}, r"y has shape \(60, 1\); expected \(60,\)"),
+        ({"y": np.where(np.arange(60) == 4, np.nan, Y)}, "y has nan in row 4"),
+        ({"x": X[:, :1]}, "x has 1 inputs"),
+        ({"alpha": None}, "alpha is None"),
+        ({"alpha": -1}, "alpha is -1"),
+        ({"optimizer": "adam"}, "expected an optax optimiser"),
+        ({"optimizer": optax.adam(0.1)}, "which has its own"),
+        ({"learning_rate": None}, "expected learning_rate"),
+        ({"steps": 1.5}, "steps is 1.5"),
+        ({"batch_size": 8}, "key is a NoneType"),
+        ({"freeze": "centres"}, "freeze is 'centres'"),
+        ({"patience": 3}, "without validation"),
+        ({"validation": (X, Y[:3])}, "In validation, y has shape"),
+        ({"solve_readout": True, "freeze": "coef"}, "solve_readout came with"),
+    ],
+)
+def test_misuse_is_refused(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        je.train(start(), **{"x": X, "y": Y} | ADAM | change)
