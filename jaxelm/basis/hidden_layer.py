@@ -38,7 +38,8 @@ class Neurons(ScaledBasis):
     def expand(self, z: Array) -> Array:
         named = isinstance(self.activation, str)
         activate: Any = ACTIVATIONS[str(self.activation)] if named else self.activation
-        return activate(matmul(z, self.w) + self.b[None])
+        # The solver reads one unit per row, and XLA transposes more slowly than it multiplies.
+        return activate(matmul(self.w.T, z.T) + self.b[:, None]).T
 
 
 def random(

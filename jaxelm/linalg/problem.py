@@ -41,6 +41,10 @@ class Problem(NamedTuple):
 
     def columns(self, pairs: tuple[Any, Array], factors: Array, shift: Array | None) -> Array:
         """A chunk of `[1, [matrix, targets] − shift]`, transposed, each row times its factor."""
+        return jnp.concatenate(self.parts(pairs, factors, shift))
+
+    def parts(self, pairs: tuple[Any, Array], factors: Array, shift: Array | None) -> list[Array]:
+        """The ones, the matrix and the targets of `columns`, apart: joining them costs a copy."""
         rows, targets = pairs
         parts = [_expand(self.expand, rows).astype(targets.dtype).T, targets.T]
         if shift is not None:
@@ -48,7 +52,7 @@ class Problem(NamedTuple):
             parts = [part - own for part, own in zip(parts, shifts, strict=True)]
         # A row of weight zero must add nothing, even where its features overflow.
         parts = [jnp.where(factors[None] == 0, 0, factors[None] * part) for part in parts]
-        return jnp.concatenate([factors[None], *parts])
+        return [factors[None], *parts]
 
 
 @jax.jit

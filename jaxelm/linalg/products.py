@@ -1,12 +1,12 @@
 """Matrix products and norms at full precision."""
 
-import itertools
+import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-_BLOCK_COLUMNS = 128
-_MOST_BLOCKS = 8
+_SPLIT_UNIT = 64
+_MOST_BLOCKS = 7
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -14,26 +14,25 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def block_edges(count: int) -> list[int]:
-    """Where to cut `count` columns into blocks that are still large enough for a fast product."""
-    blocks = min(max(count // _BLOCK_COLUMNS, 1), _MOST_BLOCKS)
-    return [count * block // blocks for block in range(blocks + 1)]
+def gram_blocks(*parts: Array) -> list[list[Array]]:
+    """The lower blocks of the parts' joint Gram matrix: XLA has no symmetric product of its own.
 
-
-def gram_blocks(columns: Array) -> list[Array]:
-    """The upper block rows of `columns @ columns.T`: XLA has no symmetric product of its own.
-
-    `columns` holds one column of the data in each row, which makes every block contiguous.
+    A part holds one column of the data in each row, which makes every block contiguous.
     """
-    edges = block_edges(len(columns))
-    return [matmul(columns[low:high], columns[low:].T) for low, high in itertools.pairwise(edges)]
+    blocks = [block for part in parts if len(part) for block in _split(part)]
+    return [[matmul(row, other.T) for other in blocks[: i + 1]] for i, row in enumerate(blocks)]
 
 
-def join_gram(blocks: list[Array]) -> Array:
-    """The symmetric matrix whose upper block rows are `blocks`."""
-    count = blocks[0].shape[1]
-    upper = jnp.concatenate([jnp.pad(b, ((0, 0), (count - b.shape[1], 0))) for b in blocks])
-    return jnp.where(jnp.tri(count, dtype=bool), upper.T, upper)
+def _split(part: Array) -> list[Array]:
+    """More blocks save more of the work, but smaller products run slower and compile longer."""
+    count = round(math.sqrt(len(part) / _SPLIT_UNIT))
+    return jnp.array_split(part, min(max(count, 1), _MOST_BLOCKS))
+
+
+def join_gram(lower: list[list[Array]]) -> Array:
+    """The symmetric matrix that `gram_blocks` gave half of."""
+    indices = range(len(lower))
+    return jnp.block([[lower[i][j] if j <= i else lower[j][i].T for j in indices] for i in indices])
 
 
 def norm(a: Array, axis: int | None = None) -> Array:

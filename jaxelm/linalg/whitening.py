@@ -5,21 +5,21 @@ So the directions that the columns share are taken out first, as a rough triangu
 frame, describes them. What is left is short, and its Gram matrix keeps the detail.
 """
 
-import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxelm.chunks import chunk_rows, sum_chunks
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import block_edges, gram_blocks, join_gram, matmul, nonzero, norm
+from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm
 from jaxelm.linalg.summary import Summary, tally_weights
 
-# Random features decay fast: an eighth of them explains most of the rest, for a quarter more work.
-_LEADING_SHARE = 8
+_SKETCH_CHUNKS = 4
 _FLOOR_IN_EPS = 32
 
 
@@ -32,7 +32,8 @@ def by_gram(problem: Problem) -> Summary:
 
 def by_sketch(problem: Problem) -> Summary:
     """A summary whose leading columns are whitened, with a frame from a sketch of the rows."""
-    leading = 1 + problem.units // _LEADING_SHARE
+    # Random features decay fast: a few of them explain most of the rest, for little more work.
+    leading = 1 + min(problem.units // 8, 16 + problem.units // 16)
     sketch = _sketch(problem, chunk_rows(problem.width, least=6 * leading))
     ones = sketch[0] / norm(sketch[0])
     shift = matmul(sketch[1:], ones) / norm(sketch[0])
@@ -65,13 +66,13 @@ def by_frame(problem: Problem, shift: Array, triangle: Array) -> Summary:
 
 
 def _summarise(problem: Problem, shift: Array, scale: Array | None, frame: Array | None) -> Summary:
-    """One pass: the Gram matrix of `Z / scale`, whitened by `frame`, brought back to `Z`'s terms."""
+    """One pass: the Gram matrix of `Z / scale` whitened by `frame`, put back in `Z`'s terms."""
     width, dtype = problem.width, shift.dtype
-    steps = [] if frame is None else _elimination_steps(frame)
+    whiten = None if frame is None else _whitener(scale, frame)
 
-    def term(pairs: Any, weights: Array) -> list[Array]:
-        columns = problem.columns(pairs, jnp.sqrt(weights), shift)
-        return gram_blocks(_whiten(columns if scale is None else columns / scale[:, None], steps))
+    def term(pairs: Any, weights: Array) -> list[list[Array]]:
+        parts = problem.parts(pairs, jnp.sqrt(weights), shift)
+        return gram_blocks(*(parts if whiten is None else whiten(*parts)))
 
     size = chunk_rows(width, least=1024)
     gram = join_gram(sum_chunks(term, problem.pairs, problem.weights, size))
@@ -97,38 +98,45 @@ def _summarise(problem: Problem, shift: Array, scale: Array | None, frame: Array
     )
 
 
-def _elimination_steps(frame: Array) -> list[tuple[Array, Array, Array]]:
-    """For each block of the frame, transposed: its corner, the corner's inverse, and the rest."""
-    steps = []
-    for low, high in itertools.pairwise(block_edges(len(frame))):
-        corner = frame[low:high, low:high].T
-        inverse = solve_triangular(corner, jnp.eye(high - low, dtype=frame.dtype), lower=True)
-        steps.append((corner, inverse, frame[low:high, high:].T))
-    return steps
+def _whitener(scale: Any, frame: Array) -> Callable[..., list[Array]]:
+    """Maps a chunk's parts to its whitened leading columns and what they leave of the others."""
+    leading, width = frame.shape
+    corner, coupling = jnp.split(frame.T, [leading])
+    shrink = 1 / scale[:, None]
 
+    def whiten_all(*parts: Array) -> list[Array]:
+        return [solve_triangular(corner, shrink * jnp.concatenate(parts), lower=True)]
 
-def _whiten(columns: Array, steps: list[tuple[Array, Array, Array]]) -> Array:
-    """Block substitution by products alone, which run three times as fast as a triangular solve."""
-    done = []
-    for corner, inverse, rest in steps:
-        block, columns = jnp.split(columns, [len(corner)])
-        white = matmul(inverse, block)
+    if leading == width:
+        return whiten_all
+    inverse = solve_triangular(corner, jnp.eye(leading, dtype=frame.dtype), lower=True)
+
+    def whiten_leading(ones: Array, matrix: Array, targets: Array) -> list[Array]:
+        head = shrink[:leading] * jnp.concatenate([ones, matrix[: leading - 1]])
+        white = matmul(inverse, head)
         # One correction makes the product with an inverse as stable as a substitution.
-        white = white + matmul(inverse, block - matmul(corner, white))
-        columns = columns - matmul(rest, white)
-        done.append(white)
-    return jnp.concatenate([*done, columns])
+        white = white + matmul(inverse, head - matmul(corner, white))
+        cut = [len(matrix) + 1 - leading]
+        rest = matrix[leading - 1 :], targets
+        rest = zip(rest, jnp.split(shrink[leading:], cut), jnp.split(coupling, cut), strict=True)
+        return [white, *(factor * part - matmul(tie, white) for part, factor, tie in rest)]
+
+    return whiten_leading
 
 
 def _sketch(problem: Problem, size: int) -> Array:
-    """The sum of all chunks, each row times a random factor: few rows with much the same moments."""
+    """A sum of chunks, each row times a random factor: few rows with much the same moments.
+
+    A frame need only be rough, so a tall problem gives up only an even sample of its rows.
+    """
+    stride = max(len(problem.weights) // (_SKETCH_CHUNKS * size), 1)
 
     def term(chunk: Any, weights: Array) -> Array:
-        pairs, index = chunk
+        (pairs, index), weights = jax.tree.map(lambda leaf: leaf[::stride], (chunk, weights))
         return problem.columns(pairs, jnp.sqrt(weights) * _scramble(index, weights.dtype), None)
 
     index = jnp.arange(len(problem.weights), dtype=jnp.uint32)
-    return sum_chunks(term, (problem.pairs, index), problem.weights, size)
+    return sum_chunks(term, (problem.pairs, index), problem.weights, stride * size)
 
 
 def _scramble(index: Array, dtype: Any) -> Array:
