@@ -1,7 +1,8 @@
 """Loops over rows in chunks, so that a rows × units matrix never exists whole.
 
 `rows` is any pytree whose leaves share their first axis. The last chunk is padded with copies
-of the last row, which keeps it finite; the folds give those copies zero weight.
+of the last row, which keeps it finite; the folds give those copies zero weight. On a mesh,
+each device loops over its own rows, and only the totals cross between devices.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxelm.sharding import Devices
 
 Total = TypeVar("Total")
 
@@ -43,6 +46,13 @@ def fold_chunks(
 
     `merge` joins the totals of disjoint sets of rows, and `start` must be neutral for it.
     """
+    if (devices := Devices(rows)).count > 1:
+
+        def fold_and_merge(*own: Any) -> Total:
+            totals = lax.all_gather(fold_chunks(step, start, *own, size, merge), devices.axes)
+            return lax.scan(lambda total, part: (merge(total, part), None), start, totals)[0]
+
+        return devices.each(fold_and_merge, by_rows=False)(*_dealt(rows, weights, devices.count))
     if row_count(rows) <= size:
         return step(start, rows, weights)
     chunks = _split(rows, size, "edge"), _split(weights, size, "constant")
@@ -52,6 +62,10 @@ def fold_chunks(
 
 def sum_chunks(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
     """The sum of the pytrees `term(chunk, chunk_weights)`, in which zero weights add nothing."""
+    if (devices := Devices(rows)).count > 1:
+        return devices.each(
+            lambda *own: lax.psum(sum_chunks(term, *own, size), devices.axes), by_rows=False
+        )(*_dealt(rows, weights, devices.count))
     if row_count(rows) <= size:
         return term(rows, weights)
     term = jax.jit(term)  # One trace serves for the shapes and for the loop.
@@ -69,6 +83,9 @@ def map_chunks(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
     count = row_count(rows)
     if jax.export.is_symbolic_dim(count) or count <= size:
         return apply(rows)
+    if (devices := Devices(rows)).count > 1:
+        mapped = devices.each(lambda own: map_chunks(apply, own, size), by_rows=True)
+        return jax.tree.map(lambda leaf: leaf[:count], mapped(_pad(rows, devices.count, "edge")))
     pieces = lax.map(jax.checkpoint(apply, prevent_cse=False), _split(rows, size, "edge"))
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], pieces)
 
@@ -79,12 +96,22 @@ def _add(left: Total, right: Total) -> Total:
 
 def _split(rows: Any, size: int, padding: str) -> Any:
     """Each leaf as `(chunks, rows, ...)`, in even chunks so that little padding is needed."""
-    count = row_count(rows)
-    chunks = -(-count // size)
-    size = -(-count // chunks)
+    chunks = -(-row_count(rows) // size)
+    return jax.tree.map(
+        lambda leaf: leaf.reshape(chunks, len(leaf) // chunks, *leaf.shape[1:]),
+        _pad(rows, chunks, padding),
+    )
 
-    def split(leaf: Array) -> Array:
-        widths = [(0, chunks * size - count)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, widths, mode=padding).reshape(chunks, size, *leaf.shape[1:])
 
-    return jax.tree.map(split, rows)
+def _dealt(rows: Any, weights: Array, devices: int) -> tuple[Any, Array]:
+    return _pad(rows, devices, "edge"), _pad(weights, devices, "constant")
+
+
+def _pad(rows: Any, parts: int, padding: str) -> Any:
+    """The rows, lengthened to a multiple of `parts`."""
+    extra = -row_count(rows) % parts
+
+    def pad(leaf: Array) -> Array:
+        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode=padding)
+
+    return jax.tree.map(pad, rows) if extra else rows

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxelm.sharding import with_automatic_axes
+
 Tree = TypeVar("Tree")
 
 
 def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compiles the body of a public function. `static` names its sizes and methods."""
-    return functools.partial(jax.jit, static_argnames=static)
+    return lambda body: jax.jit(with_automatic_axes(body), static_argnames=static)
 
 
 @jax.custom_batching.custom_vmap
