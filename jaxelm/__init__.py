@@ -16,6 +16,7 @@ from jaxelm.parameters import partition
 from jaxelm.rbf import fit_rbf
 from jaxelm.readout import fit
 from jaxelm.rules import explain, fit_rule, rule
+from jaxelm.selection import PathInfo, path
 from jaxelm.softmax import fit_softmax
 from jaxelm.status import Status
 from jaxelm.storage import load, save
@@ -27,6 +28,7 @@ from jaxelm.votes import fit_votes
 __all__ = [
     "FitInfo",
     "Model",
+    "PathInfo",
     "Status",
     "TrainInfo",
     "basis",
@@ -47,6 +49,7 @@ __all__ = [
     "loss",
     "metrics",
     "partition",
+    "path",
     "power_series",
     "predict",
     "predict_label",
