@@ -24,6 +24,7 @@ from jaxelm.svm import fit_svm, keep_support_vectors
 from jaxelm.textbook import gram, power_series
 from jaxelm.trainer import TrainInfo, train
 from jaxelm.votes import fit_votes
+from jaxelm.weighting import weigh_classes
 
 __all__ = [
     "FitInfo",
@@ -59,6 +60,7 @@ __all__ = [
     "save",
     "stream",
     "train",
+    "weigh_classes",
 ]
 
 
