@@ -1,8 +1,11 @@
 """Loops over rows in chunks, so that a rows × units matrix never exists whole.
 
 `rows` is any pytree whose leaves share their first axis. The last chunk is padded with copies
-of the last row, which keeps it finite; the folds give those copies zero weight. On a mesh,
-each device loops over its own rows, and only the totals cross between devices.
+of the last row, which keeps it finite; the folds give those copies zero weight.
+
+On a mesh the rows are first cut into one lane for each device, and the loop is mapped over the
+lanes. The compiler then leaves each lane where its rows are, and only the totals cross over.
+(`shard_map` says the same, but JAX cannot differentiate what its loops close over.)
 """
 
 from collections.abc import Callable
@@ -12,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.sharding import Devices
+from jaxelm.sharding import device_count
 
 Total = TypeVar("Total")
 
@@ -46,72 +49,94 @@ def fold_chunks(
 
     `merge` joins the totals of disjoint sets of rows, and `start` must be neutral for it.
     """
-    if (devices := Devices(rows)).count > 1:
-
-        def fold_and_merge(*own: Any) -> Total:
-            totals = lax.all_gather(fold_chunks(step, start, *own, size, merge), devices.axes)
-            return lax.scan(lambda total, part: (merge(total, part), None), start, totals)[0]
-
-        return devices.each(fold_and_merge, by_rows=False)(*_dealt(rows, weights, devices.count))
-    if row_count(rows) <= size:
-        return step(start, rows, weights)
-    chunks = _split(rows, size, "edge"), _split(weights, size, "constant")
-    body = jax.checkpoint(lambda total, chunk: (step(total, *chunk), None), prevent_cse=False)
-    return lax.scan(body, start, chunks)[0]
+    lanes = device_count(rows)
+    if lanes == 1:
+        return _fold(step, start, rows, weights, size)
+    totals = jax.vmap(lambda *own: _fold(step, start, *own, size))(*_deal(rows, weights, lanes))
+    return lax.scan(lambda total, part: (merge(total, part), None), start, totals)[0]
 
 
 def sum_chunks(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
     """The sum of the pytrees `term(chunk, chunk_weights)`, in which zero weights add nothing."""
-    if (devices := Devices(rows)).count > 1:
-        return devices.each(
-            lambda *own: lax.psum(sum_chunks(term, *own, size), devices.axes), by_rows=False
-        )(*_dealt(rows, weights, devices.count))
-    if row_count(rows) <= size:
-        return term(rows, weights)
-    term = jax.jit(term)  # One trace serves for the shapes and for the loop.
-    first = jax.eval_shape(
-        lambda *both: jax.tree.map(lambda leaf: leaf[0], _split(both, size, "edge")), rows, weights
-    )
-    start = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), term.eval_shape(*first))
-    return fold_chunks(
-        lambda total, *chunk: _add(total, term(*chunk)), start, rows, weights, size, _add
-    )
+    lanes = device_count(rows)
+    if lanes == 1:
+        return _sum(term, rows, weights, size)
+    totals = jax.vmap(lambda *own: _sum(term, *own, size))(*_deal(rows, weights, lanes))
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), totals)
 
 
 def map_chunks(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
     """`apply(rows)` for a function that treats each row alone, computed chunk by chunk."""
-    count = row_count(rows)
+    count, lanes = row_count(rows), device_count(rows)
     if jax.export.is_symbolic_dim(count) or count <= size:
         return apply(rows)
-    if (devices := Devices(rows)).count > 1:
-        mapped = devices.each(lambda own: map_chunks(apply, own, size), by_rows=True)
-        return jax.tree.map(lambda leaf: leaf[:count], mapped(_pad(rows, devices.count, "edge")))
-    pieces = lax.map(jax.checkpoint(apply, prevent_cse=False), _split(rows, size, "edge"))
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], pieces)
+    if lanes == 1:
+        return _map(apply, rows, size)
+    return _unsplit(jax.vmap(lambda own: _map(apply, own, size))(_split(rows, lanes)), count)
 
 
-def _add(left: Total, right: Total) -> Total:
-    return jax.tree.map(jnp.add, left, right)
+def take_rows(rows: Total, picks: Array) -> Total:
+    """Each leaf's `leaf[picks]`. Plain indexing would send all rows of a mesh to every device."""
+    lanes = device_count(rows)
+    if lanes == 1:
+        return jax.tree.map(lambda leaf: leaf[picks], rows)
 
+    def offer(own: Array, lane: Array) -> Array:
+        places = jnp.where(picks // len(own) == lane, picks % len(own), len(own))
+        return own.at[places].get(mode="fill", fill_value=0)
 
-def _split(rows: Any, size: int, padding: str) -> Any:
-    """Each leaf as `(chunks, rows, ...)`, in even chunks so that little padding is needed."""
-    chunks = -(-row_count(rows) // size)
     return jax.tree.map(
-        lambda leaf: leaf.reshape(chunks, len(leaf) // chunks, *leaf.shape[1:]),
-        _pad(rows, chunks, padding),
+        lambda leaf: jax.vmap(offer)(leaf, jnp.arange(lanes)).sum(axis=0, dtype=leaf.dtype),
+        _split(rows, lanes),
     )
 
 
-def _dealt(rows: Any, weights: Array, devices: int) -> tuple[Any, Array]:
-    return _pad(rows, devices, "edge"), _pad(weights, devices, "constant")
+def _fold(step: Callable[..., Total], start: Total, rows: Any, weights: Array, size: int) -> Total:
+    if row_count(rows) <= size:
+        return step(start, rows, weights)
+    body = jax.checkpoint(lambda total, chunk: (step(total, *chunk), None), prevent_cse=False)
+    return lax.scan(body, start, _deal(rows, weights, _chunks(rows, size)))[0]
 
 
-def _pad(rows: Any, parts: int, padding: str) -> Any:
-    """The rows, lengthened to a multiple of `parts`."""
+def _sum(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
+    if row_count(rows) <= size:
+        return term(rows, weights)
+    term, chunks = jax.jit(term), _chunks(rows, size)  # One trace serves for shapes and the loop.
+    first = jax.eval_shape(
+        lambda *both: jax.tree.map(lambda leaf: leaf[0], _split(both, chunks)), rows, weights
+    )
+    start = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), term.eval_shape(*first))
+    return _fold(
+        lambda total, *chunk: jax.tree.map(jnp.add, total, term(*chunk)), start, rows, weights, size
+    )
+
+
+def _map(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
+    if row_count(rows) <= size:
+        return apply(rows)
+    pieces = lax.map(jax.checkpoint(apply, prevent_cse=False), _split(rows, _chunks(rows, size)))
+    return _unsplit(pieces, row_count(rows))
+
+
+def _chunks(rows: Any, size: int) -> int:
+    return -(-row_count(rows) // size)
+
+
+def _deal(rows: Any, weights: Array, parts: int) -> tuple[Any, Array]:
+    return _split(rows, parts), _split(weights, parts, "constant")
+
+
+def _split(rows: Any, parts: int, padding: str = "edge") -> Any:
+    """Each leaf as `(parts, rows, ...)`, in even parts so that little padding is needed."""
     extra = -row_count(rows) % parts
 
-    def pad(leaf: Array) -> Array:
-        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode=padding)
+    def split(leaf: Array) -> Array:
+        if extra:
+            leaf = jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode=padding)
+        return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
 
-    return jax.tree.map(pad, rows) if extra else rows
+    return jax.tree.map(split, rows)
+
+
+def _unsplit(parts: Total, count: int) -> Total:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], parts)

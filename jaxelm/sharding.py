@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
 def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,28 +41,10 @@ def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-class Devices:
-    """The devices that may hold a part of some rows each: those along every automatic axis."""
-
-    def __init__(self, rows: Any) -> None:
-        meshes = [kind.sharding.mesh for kind in _types(rows)]
-        self.mesh: AbstractMesh = max(
-            [jax.sharding.get_abstract_mesh(), *meshes], key=lambda mesh: not mesh.empty
-        )
-        self.axes = tuple(self.mesh.auto_axes)
-        self.count = math.prod(self.mesh.shape[axis] for axis in self.axes)
-
-    def each(self, work: Callable[..., Any], *, by_rows: bool) -> Callable[..., Any]:
-        """`work` on each device's own rows. It gives rows, or one result that is the same on all."""
-        split = PartitionSpec(self.axes)
-        return jax.shard_map(
-            work,
-            mesh=self.mesh,
-            axis_names=set(self.axes),
-            in_specs=split,
-            out_specs=split if by_rows else PartitionSpec(),
-            check_vma=False,
-        )
+def device_count(rows: Any) -> int:
+    """Over how many devices the compiler may have spread these rows."""
+    meshes = [kind.sharding.mesh for kind in _types(rows)]
+    return max((math.prod(mesh.shape[a] for a in mesh.auto_axes) for mesh in meshes), default=1)
 
 
 def _is_array(leaf: Any) -> bool:
