@@ -14,7 +14,7 @@ from jaxelm.basis.combined import parts_of
 from jaxelm.basis.distances import gaussian_sums
 from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.scaling import row_shares
-from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.chunks import chunk_rows, sum_chunks, take_rows
 from jaxelm.data import Data, Inputs, Rows, as_data
 from jaxelm.least_squares import check_penalty, valid_penalty
 from jaxelm.linalg.products import matmul
@@ -86,8 +86,9 @@ def shared_rows(data: Data, dtype: Any) -> tuple[Rows, Array]:
     x, targets, weights = data.rows(dtype)
     if data.weights is not None:
         x, targets = jax.tree.map(
-            lambda part: jnp.where(weights[:, None] > 0, part, part[weights.argmax()][None]),
+            lambda part, real: jnp.where(weights[:, None] > 0, part, real[None]),
             (x, targets),
+            take_rows((x, targets), weights.argmax()),
         )
     return Rows(x, targets, row_shares(x, data.weights)), weights.sum()
 

@@ -11,10 +11,11 @@ from jax import Array
 
 from jaxelm import checks
 from jaxelm.basis.scaling import fit_scaler
+from jaxelm.chunks import take_rows
 from jaxelm.data import Data, Inputs, Rows
 from jaxelm.descent import Optimizer, OptState, Point, build_optimizer, check_optimizer, descend
 from jaxelm.least_squares import valid_penalty
-from jaxelm.linalg.products import norm
+from jaxelm.linalg.products import nonzero, norm
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model
 from jaxelm.objective import (
@@ -238,10 +239,11 @@ class _Frame:
             one = jnp.ones((), model.coef.dtype)
             return cls(0 * one, jnp.asarray(model.scale), one)
         scaler = fit_scaler(Inputs(rows.targets), rows.weights)
-        origin, scale = (
-            part.reshape(model.intercept.shape) for part in (scaler.shift, scaler.scale)
-        )
-        return cls(origin, scale, norm(scaler.scale))
+        # A constant target has no size of its own, so the model's stands in.
+        varies = (scaler(Inputs(rows.targets)) != 0).any(axis=0)
+        scale = jnp.where(varies, scaler.scale, nonzero(jnp.ravel(model.scale)))
+        shape = model.intercept.shape
+        return cls(scaler.shift.reshape(shape), scale.reshape(shape), norm(scale))
 
     def model(self, model: Model) -> Model:
         intercept = (model.intercept - self.origin) / self.unit
@@ -282,7 +284,7 @@ def _batches(key: Any, rows: Rows, size: int | None, weighted: bool) -> Callable
             picks = jnp.searchsorted(ends[:-1], jax.random.uniform(own, (size,), dtype) * ends[-1])
         else:
             picks = jax.random.randint(own, (size,), 0, count)
-        x, targets = jax.tree.map(lambda part: part[picks], rows[:2])
+        x, targets = take_rows(rows[:2], picks)
         return Rows(x, targets, jnp.full(size, 1 / size, dtype))
 
     return draw

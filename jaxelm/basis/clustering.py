@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxelm import checks
 from jaxelm.basis.scaling import Scaler, fit_scaler, row_shares
-from jaxelm.chunks import chunk_rows, map_chunks
+from jaxelm.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.data import Inputs, as_inputs, as_weights
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
@@ -105,7 +105,7 @@ def find_centers(
 ) -> Array:
     """The k-means centres of centred rows. Derivatives hold each row's cluster fixed."""
     # Rows of weight zero become copies of a real row, so no choice among rows can go wrong.
-    z = jnp.where(shares[:, None] > 0, z, z[shares.argmax()][None])
+    z = jnp.where(shares[:, None] > 0, z, take_rows(z, shares.argmax())[None])
     live = z, shares
     z, shares, starts = lax.stop_gradient((z, shares, starts))
     tolerance = _TOLERANCE * matmul(shares, z * z).mean()
@@ -156,7 +156,7 @@ def _fill_empty(z: Array, squares: Array, centers: Array, empty: Array) -> Array
 
     def fill(state: Any) -> Any:
         centers, empty, room = state
-        cluster, row = empty.argmax(), z[room.argmax()]
+        cluster, row = empty.argmax(), take_rows(z, room.argmax())
         room = jnp.minimum(room, jnp.square(z - row[None]).sum(axis=1))
         return centers.at[cluster].set(row), empty.at[cluster].set(False), room
 
@@ -171,13 +171,15 @@ def _spread_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
 
     def add(squares: Array, uniform: Array) -> tuple[Array, Array]:
         rows = draw_rows(shares * squares, uniform)
-        to_rows = matmul(-2 * z[rows], columns) + sizes[rows, None] + sizes[None]
+        drawn, own = take_rows((z, sizes), rows)
+        to_rows = matmul(-2 * drawn, columns) + own[:, None] + sizes[None]
         options = jnp.clip(to_rows, 0, squares[None])
         best = matmul(options, shares).argmin()
         return options[best], rows[best]
 
     # No row is farther than this from another, so the first draw goes by weight alone.
-    return z[lax.scan(add, jnp.full_like(sizes, 4 * sizes.max()), draws.astype(z.dtype))[1]]
+    farthest = jnp.full_like(sizes, 4 * sizes.max())
+    return take_rows(z, lax.scan(add, farthest, draws.astype(z.dtype))[1])
 
 
 def draw_rows(odds: Array, uniform: Array) -> Array:

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.chunks import chunk_rows, per_lane, sum_chunks
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm
 from jaxelm.linalg.summary import Summary, tally_weights
+from jaxelm.sharding import device_count
 
 _SKETCH_CHUNKS = 4
 _FLOOR_IN_EPS = 32
@@ -105,7 +106,8 @@ def _whitener(scale: Any, frame: Array) -> Callable[..., list[Array]]:
     shrink = 1 / scale[:, None]
 
     def whiten_all(*parts: Array) -> list[Array]:
-        return [solve_triangular(corner, shrink * jnp.concatenate(parts), lower=True)]
+        columns = shrink * jnp.concatenate(parts)
+        return [solve_triangular(per_lane(corner, columns), columns, lower=True)]
 
     if leading == width:
         return whiten_all
@@ -133,7 +135,12 @@ def _sketch(problem: Problem, size: int) -> Array:
 
     def term(chunk: Any, weights: Array) -> Array:
         (pairs, index), weights = jax.tree.map(lambda leaf: leaf[::stride], (chunk, weights))
-        return problem.columns(pairs, jnp.sqrt(weights) * _scramble(index, weights.dtype), None)
+        columns = problem.columns(pairs, jnp.sqrt(weights) * _scramble(index, weights.dtype), None)
+        if device_count(problem.rows) == 1:
+            return columns
+        # What crosses between devices is folded down to a square.
+        columns = jnp.pad(columns, ((0, 0), (0, -len(weights) % len(columns))))
+        return columns.reshape(len(columns), -1, len(columns)).sum(axis=1)
 
     index = jnp.arange(len(problem.weights), dtype=jnp.uint32)
     return sum_chunks(term, (problem.pairs, index), problem.weights, stride * size)
