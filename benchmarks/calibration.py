@@ -1,9 +1,4 @@
-"""How good three kinds of probability are, on the same random neurons.
-
-python -m benchmarks.calibration [--units 512] [--splits 3]
-"""
-
-import argparse
+"""How good three kinds of probability are, on the same random neurons."""
 
 import jax
 import numpy as np
@@ -35,19 +30,17 @@ def measure(name, seed, units):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--units", type=int, default=512)
-    parser.add_argument("--splits", type=int, default=3)
-    options = parser.parse_args()
-    print("| table | probabilities | accuracy | log loss | calibration error |")
-    print("| --- " * 5 + "|")
+def run(units=512, splits=3):
+    """The lines of a Markdown table."""
+    yield "| table | probabilities | accuracy | log loss | calibration error |"
+    yield "| --- " * 5 + "|"
     for name in "letter", "satimage":
-        runs = [measure(name, seed, options.units) for seed in range(options.splits)]
+        runs = [measure(name, seed, units) for seed in range(splits)]
         for readout in runs[0]:
-            accuracy, loss, error = np.mean([run[readout] for run in runs], axis=0)
-            print(f"| {name} | {readout} | {accuracy:.1%} | {loss:.3f} | {error:.3f} |", flush=True)
+            accuracy, loss, error = np.mean([scores[readout] for scores in runs], axis=0)
+            yield f"| {name} | {readout} | {accuracy:.1%} | {loss:.3f} | {error:.3f} |"
 
 
 if __name__ == "__main__":
-    main()
+    for line in run():
+        print(line, flush=True)

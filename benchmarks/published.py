@@ -2,11 +2,7 @@
 
 The source is Liang, Huang, Saratchandran and Sundararajan (2006): a batch ELM with sigmoid units,
 weights and biases from U(−1, 1), no output bias and no penalty, as the mean of 50 trials.
-
-    python -m benchmarks.published [--trials 50] [--float32]
 """
-
-import argparse
 
 import jax
 import numpy as np
@@ -64,23 +60,20 @@ def measure(name, trials):
     return np.array([trial(rng, *table, *PUBLISHED[name][:2]) for _ in range(trials)])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=50)
-    parser.add_argument("--float32", action="store_true", help="run jaxelm in float32")
-    options = parser.parse_args()
-    jax.config.update("jax_enable_x64", not options.float32)
-    print("| table | units | test score | published | jaxelm | NumPy | gap | flagged |")
-    print("| --- " * 8 + "|")
+def run(trials=50):
+    """The lines of a Markdown table."""
+    yield "| table | units | test score | published | jaxelm | NumPy | gap | flagged |"
+    yield "| --- " * 8 + "|"
     for name, (_, units, published) in PUBLISHED.items():
-        ours, plain, flagged = measure(name, options.trials).mean(axis=0)
+        with jax.enable_x64():
+            ours, plain, flagged = measure(name, trials).mean(axis=0)
         score = "RMSE" if name in tables.REGRESSION else "accuracy"
-        print(
+        yield (
             f"| {name} | {units} | {score} | {published:.4f} | {ours:.4f} | {plain:.4f} "
-            f"| {ours / published - 1:+.1%} | {flagged:.0%} |",
-            flush=True,
+            f"| {ours / published - 1:+.1%} | {flagged:.0%} |"
         )
 
 
 if __name__ == "__main__":
-    main()
+    for line in run():
+        print(line, flush=True)

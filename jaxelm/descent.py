@@ -114,6 +114,7 @@ def descend(
     state: OptState | None = None,
     patience: Any = None,
     exact_loss: Callable[[Any], Array] | None = None,
+    keep_best: bool = False,
 ) -> Descent:
     """Takes `steps` steps, and answers with the last point; with the best, if there are scores.
 
@@ -128,6 +129,7 @@ def descend(
         state: of an earlier run, to continue.
         patience: stop after this many steps without a better point. The curves then stay level.
         exact_loss: maps an answer to its loss, where the objective's is only an estimate.
+        keep_best: answer with the best point in any case.
     """
     objective, optimizer = jax.jit(objective), optax.with_extra_args_support(optimizer)
     state = _starting_state(optimizer, params, state)
@@ -170,19 +172,19 @@ def descend(
         jax.checkpoint(visit, prevent_cse=False), start, None, steps + 1
     )
 
-    first, last = losses[0], end.latest.loss
+    last, best = end.latest, end.best
+    first = losses[0]
     if exact_loss is not None:
-        first, last = (
-            exact_loss(objective(params, first_step).answer),
-            exact_loss(end.latest.answer),
-        )
-    sound = last <= jnp.maximum(_FAR_ABOVE * first, _HARMLESS_LOSS)
-    sound &= all_finite((last, end.latest.answer))
-    keep_best = (~sound | (scores is not None)) & jnp.isfinite(end.best.loss)
-    chosen = select(keep_best, end.best, end.latest)
+        answers = objective(params, first_step).answer, last.answer, best.answer
+        first, *exact = lax.map(exact_loss, jax.tree.map(lambda *each: jnp.stack(each), *answers))
+        last, best = last._replace(loss=exact[0]), best._replace(loss=exact[1])
+    sound = last.loss <= jnp.maximum(_FAR_ABOVE * first, _HARMLESS_LOSS)
+    sound &= all_finite((last.loss, last.answer))
+    wants_best = ~sound | keep_best | (scores is not None)
+    chosen = select(wants_best & jnp.isfinite(end.best.loss), best, last)
     return Descent(
         chosen.answer,
-        chosen.loss if exact_loss is None else exact_loss(chosen.answer),
+        chosen.loss,
         losses[:-1],
         None if scores is None else scores[:-1],
         end.state.step - first_step,

@@ -64,7 +64,7 @@ def fit_rule(
         classes: makes a softmax classifier over the labels `0 … classes − 1`.
         optimizer: as in `train`. `None` is Adam, at a rate that rises and then falls to zero.
         learning_rate: as in `train`, or the peak rate of that default, 0.05.
-        steps: how many steps to train for.
+        steps: how many steps to train for. The model of least loss among them is returned.
 
     Returns:
         The `Model` and a `TrainInfo`.
@@ -91,6 +91,7 @@ def fit_rule(
         optimizer=optimizer,
         steps=steps,
         frozen=check_freeze(start, "rule" if staged else ()),
+        keep_best=True,
     )
     return model, replace(info, status=combine(first_info.status, info.status))
 

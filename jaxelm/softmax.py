@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -91,7 +92,9 @@ def softmax_readout(
     end = _newton(lax.stop_gradient(problem), steps)
 
     def solve_tangent(hessian: Callable[[Array], Array], change: Array) -> Array:
-        return _solve(hessian, change, end.whitener, jnp.finfo(dtype).eps ** 0.6, 4 * _CG_STEPS)
+        tolerance = jnp.finfo(dtype).eps ** 0.6
+        solve = partial(_solve, whitener=end.whitener, tolerance=tolerance, steps=4 * _CG_STEPS)
+        return lax.custom_linear_solve(hessian, change, solve, symmetric=True)
 
     readout = lax.custom_root(problem.gradient, end.readout, lambda _, at: at, solve_tangent)
     coef, intercept = readout[:-1], readout[-1] - matmul(problem.means, readout[:-1])
@@ -196,6 +199,7 @@ class _Iterate(NamedTuple):
 def _newton(problem: _Problem, steps: int) -> _Iterate:
     targets, count = problem.rows.targets, len(problem.penalties)
     tolerance = jnp.finfo(targets.dtype).eps ** 0.7
+    one_class = targets.any(axis=0).sum() == 1
 
     def improve(now: _Iterate) -> _Iterate:
         probabilities = jax.nn.softmax(now.logits)
@@ -207,6 +211,7 @@ def _newton(problem: _Problem, steps: int) -> _Iterate:
         shift, promised = problem.logits(move), -(gradient * move).sum()
         # Strictly less: where the loss has rounded to zero, the classes are separable.
         converged = jnp.abs(promised) < tolerance * now.loss
+        converged |= one_class & (now.loss < tolerance)
 
         def loss_at(length: Array) -> Array:
             return problem.loss(now.readout + length * move, now.logits + length * shift)
@@ -229,7 +234,7 @@ def _newton(problem: _Problem, steps: int) -> _Iterate:
         problem.loss(readout, logits),
         jnp.eye(count, dtype=targets.dtype),
         steps=jnp.int32(0),
-        converged=jnp.bool_(targets.shape[1] == 1),
+        converged=jnp.bool_(False),
         stuck=jnp.bool_(False),
     )
     return lax.while_loop(

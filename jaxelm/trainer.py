@@ -147,7 +147,7 @@ def _as_validation(model: Model, validation: Any) -> Data:
         raise ValueError(f"In validation, {error}") from None
 
 
-@compiled("optimizer", "steps", "frozen", "batch_size", "solve_readout")
+@compiled("optimizer", "steps", "frozen", "batch_size", "solve_readout", "keep_best")
 def train_model(
     model: Model,
     data: Data,
@@ -163,8 +163,9 @@ def train_model(
     patience: Any = None,
     opt_state: OptState | None = None,
     solve_readout: bool = False,
+    keep_best: bool = False,
 ) -> tuple[Model, TrainInfo]:
-    """`train` on checked arguments, for recipes."""
+    """`train` on checked arguments, for recipes. `keep_best` gives the model of least loss."""
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, penalty, learning_rate = cast((model, penalty, learning_rate), dtype)
     valid = data.rows(dtype).valid & valid_penalty(penalty) & all_finite((model, learning_rate))
@@ -206,6 +207,7 @@ def train_model(
         state=opt_state,
         patience=patience,
         exact_loss=None if batch_size is None else exact_loss,
+        keep_best=keep_best,
     )
     params, solve_status = run.answer
     trained = to_model(replace(model, scale=frame.scale), frame.origin, params)

@@ -124,10 +124,10 @@ def test_kmeans_takes_scikit_learns_steps(key, rng):
 
 def test_kmeans_starts_find_separate_blobs(key):
     inertias = jax.vmap(lambda key: je.basis.kmeans(key, BLOBS, 6).inertia)(
-        jax.random.split(key, 20)
+        jax.random.split(key, 100)
     )
     best = KMeans(6, init=MEANS).fit(BLOBS).inertia_
-    assert np.isclose(inertias, best, rtol=1e-4).sum() >= 18
+    assert np.isclose(inertias, best, rtol=1e-4).sum() >= 85  # scikit-learn: 93 in 100.
 
 
 def test_kmeans_on_tall_narrow_rows(key, rng):

@@ -171,6 +171,7 @@ def test_the_derivative_of_training_matches_finite_differences(x64):
     x, y = X.astype(float), Y.astype(float)
 
     @jax.jit
+    @jax.value_and_grad
     def final_loss(numbers):
         width, rate, alpha = numbers
         model = je.Model(je.basis.radial_at(x[:3], width), np.array([1.0, 0, -1]), 0.0)
@@ -178,18 +179,22 @@ def test_the_derivative_of_training_matches_finite_differences(x64):
         return je.train(model, x, y, **options)[1].loss
 
     at = np.array([0.5, 0.03, 0.1])
-    expected = [(final_loss(at + h) - final_loss(at - h)) / 2e-6 for h in 1e-6 * np.eye(3)]
-    np.testing.assert_allclose(jax.grad(final_loss)(at), expected, rtol=1e-5)
+    expected = [(final_loss(at + h)[0] - final_loss(at - h)[0]) / 2e-6 for h in 1e-6 * np.eye(3)]
+    np.testing.assert_allclose(final_loss(at)[1], expected, rtol=1e-5)
 
 
-LBFGS = optax.lbfgs()
-
-
-@pytest.mark.parametrize(("area", "width", "center"), [(1, 10, 500), (1.5, 5, 450)])
-def test_lbfgs_reaches_nists_certified_eckerle4(data_folder, x64, area, width, center):
+@pytest.mark.parametrize(
+    ("area", "width", "center", "options"),
+    [
+        (1, 10, 500, ADAM | {"learning_rate": 0.01, "steps": 20_000}),
+        (1.5, 5, 450, ADAM | {"learning_rate": 0.01, "steps": 20_000}),
+        (1.5, 5, 450, {"optimizer": optax.lbfgs(), "steps": 50}),
+    ],
+)
+def test_nists_certified_eckerle4_is_reached(data_folder, x64, area, width, center, options):
     y, x = np.loadtxt(data_folder / "nist" / "Eckerle4.dat", skiprows=60).T
     model = je.Model(je.basis.radial_at([center], width), np.array([area / width]), 0.0)
-    trained, info = je.train(model, x, y, optimizer=LBFGS, steps=200, freeze="intercept")
+    trained, info = je.train(model, x, y, freeze="intercept", **options)
     assert info.ok and trained.intercept == 0
     assert np.square(je.predict(trained, x) - y).sum() == approx(1.4635887487e-3, rel=1e-8)
     assert trained.basis.centers.item() == approx(451.54121844, rel=1e-7)
