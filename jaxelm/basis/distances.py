@@ -59,6 +59,12 @@ def gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> A
     return lax.cond(_cancels(*operands[1:]), jax.checkpoint(by_differences), by_product, *operands)
 
 
+def gaussian_columns(z: Array, centers: Array, log_widths: Array) -> Array:
+    """`exp(−q / 2)` as `(units, rows)`, by one product even where it cancels. For training."""
+    of_rows, of_units = _factors(_in_range(z), centers, jnp.exp(-log_widths))
+    return jnp.exp(jnp.minimum(matmul(-of_units / 2, of_rows.T), 1))
+
+
 def _in_range(z: Array) -> Array:
     """Rows farther out would overflow the squares, and infinity less infinity is NaN."""
     farthest = float(jnp.finfo(z.dtype).max) ** (1 / 3)
@@ -121,5 +127,5 @@ def _exp_sums_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     tangent = contract(of_rows, change)
     if not isinstance(d_rows, SymbolicZero):
         tangent += contract(d_rows, coef[:, :, None] * of_units[:, None, :])
-    # Inside a branch, XLA can turn a product with a single row into a slow loop.
-    return (coef.T[:, :, None] * values[None]).sum(axis=1).T, tangent
+    # A product with a single row, or a sum over three axes, can compile to a slow loop.
+    return jnp.stack([(column[:, None] * values).sum(axis=0) for column in coef.T], 1), tangent
