@@ -20,6 +20,7 @@ from jaxelm.basis.polynomials import Polynomial
 from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.scaling import Scaler
 from jaxelm.basis.voting import Nearest, Tally
+from jaxelm.basis.warping import Warp
 from jaxelm.data import Inputs, Rows
 from jaxelm.linalg.running import Moments
 from jaxelm.model import Model
@@ -29,6 +30,7 @@ from jaxelm.stream_state import State
 KINDS: dict[str, type] = {
     "model": Model,
     "scaler": Scaler,
+    "warp": Warp,
     "constant": Constant,
     "linear": Linear,
     "polynomial": Polynomial,

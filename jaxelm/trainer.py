@@ -56,7 +56,7 @@ class TrainInfo(Outcome):
     losses: Array
     validation_losses: Array | None
     steps: Array
-    opt_state: OptState
+    opt_state: OptState | None
 
 
 def train(
@@ -179,7 +179,7 @@ def train_model(
     held_out = None if validation is None else frame.rows(shared_rows(validation, dtype)[0])
     alpha = jnp.asarray(penalty.alpha)
     penalty = penalty._replace(alpha=alpha / total_weight)
-    draw = _batches(key, rows, batch_size, weighted=data.weights is not None)
+    draw = batches(key, rows, batch_size, weighted=data.weights is not None)
 
     def rebuild(params: Params) -> Model:
         return to_model(inner, 0.0, params)
@@ -273,7 +273,7 @@ def _loss_and_gradient(
     return optax.tree.add(error, cost)
 
 
-def _batches(key: Any, rows: Rows, size: int | None, weighted: bool) -> Callable[[Array], Rows]:
+def batches(key: Any, rows: Rows, size: int | None, weighted: bool) -> Callable[[Array], Rows]:
     """The function from a step's number to its rows."""
     count, dtype = len(rows.weights), rows.weights.dtype
     if size is None or size >= count:

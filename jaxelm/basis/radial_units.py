@@ -47,8 +47,9 @@ class Radial(ScaledBasis):
     @property
     def widths(self) -> Array:
         """`(units, inputs)` widths in the caller's units, repeated where they are shared."""
-        widths = jnp.exp(self.log_widths) * self.scaler.scale[..., None, :]
-        return jnp.broadcast_to(widths, self.locations.shape)
+        widths = jnp.broadcast_to(jnp.exp(self.log_widths), self.locations.shape)
+        # A warp has a slope of its own at each centre.
+        return jax.jvp(self.scaler.invert, (self.locations,), (widths,))[1]
 
     def expand(self, z: Array) -> Array:
         smooth = isinstance(self.kernel, str) and self.kernel in SMOOTH_IN_Q

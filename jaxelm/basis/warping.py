@@ -1,0 +1,58 @@
+"""A monotone map of each input, which draws in skewed and heavy tails."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxelm.basis.scaling import Scaler, fit_scaler
+from jaxelm.data import Inputs
+from jaxelm.linalg.products import nonzero
+
+# The curves to choose from: where among the sorted rows each is centred, and how far it stays
+# straight, in typical distances from the median. The first is a straight line in effect.
+_CURVES = np.array([(0.5, 1e3), *((at, far) for at in (0, 0.5, 1) for far in (0.1, 0.4, 1.5, 6))])
+# A curve must beat the straight line by this much log likelihood for each row.
+_MARGIN = 0.1
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Warp(Scaler):
+    """`outer(asinh((x − shift) / scale − offset))`, per input: straight, then logarithmic."""
+
+    outer: Scaler
+
+    def __call__(self, x: Inputs) -> Array:
+        return self.outer(Inputs(jnp.arcsinh(super().__call__(x))))
+
+    def invert(self, z: Array) -> Array:
+        return super().invert(jnp.sinh(self.outer.invert(z)))
+
+
+def fit_warp(x: Inputs, weights: Array | None, sample: Inputs, deviation: Array) -> Warp:
+    """For each input, the curve under which `sample` looks most normal, standardised on `x`.
+
+    The inputs' standard `deviation` stands in for a spread where the sample has none.
+    """
+    sample, deviation = lax.stop_gradient((sample, deviation))
+    shift = sample.value[0]
+    values = jnp.sort(Scaler(shift, deviation, 0 * shift)(sample), axis=0)
+    gaps = jnp.abs(values - values[None, len(values) // 2])
+    typical = jnp.exp(jnp.log(nonzero(gaps)).sum(0) / nonzero((gaps > 0).sum(0).astype(gaps.dtype)))
+
+    centers = values[np.round(_CURVES[:, 0] * (len(values) - 1)).astype(int)]
+    spreads = _CURVES[:, 1:].astype(values.dtype) * typical[None]
+    inner = (values[None] - centers[:, None]) / spreads[:, None]
+    warped = jnp.arcsinh(inner)
+    # Under a normal density, with the curve's slope 1 / (spread · cosh) for the change of variable.
+    likelihood = -jnp.log(nonzero(warped.std(1)) * spreads) - jnp.log(jnp.hypot(1, inner)).mean(1)
+    # Any curve is a straight line through two values.
+    curved = (values[1:] != values[:-1]).sum(0) > 1
+    best = jnp.where(curved, likelihood.at[0].add(_MARGIN).argmax(0), 0)
+    center, spread = (jnp.take_along_axis(part, best[None], 0)[0] for part in (centers, spreads))
+
+    curve = shift, spread * deviation, center / spread
+    return Warp(*curve, fit_scaler(Inputs(jnp.arcsinh(Scaler(*curve)(x))), weights))
