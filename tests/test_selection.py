@@ -97,7 +97,9 @@ def test_hard_problems_are_right_or_flagged(rng, shape):
         flags.append(~info.ok)
         expected = np.array([refitted(h, y, w, alpha) for alpha in ALPHAS])
         np.testing.assert_allclose(info.loo[info.ok], expected[info.ok], rtol=1e-2)
-    assert 0 < np.mean(flags) < 0.3
+    assert np.any(flags)
+    # Only the outlying row is beyond float32 at an ordinary penalty.
+    assert not np.reshape(flags, (-1, 3, len(ALPHAS)))[:, 1:, 2:].any()
 
 
 def test_a_large_path_agrees_with_ridgecv_in_float32(rng, key):
@@ -181,7 +183,7 @@ def test_misuse_is_refused(rng):
     h, y, w = sample(rng, TALL)
     with pytest.raises(ValueError, match=r"alphas has shape \(\)"):
         raw_path(h, y, w, 1.0)
-    with pytest.raises(ValueError, match="alphas has -1.0 in row 1"):
+    with pytest.raises(ValueError, match=r"alphas has -1\.0 in row 1"):
         raw_path(h, y, w, [1.0, -1.0])
     with pytest.raises(ValueError, match="fewer penalties"):
         raw_path(h, y, w, np.ones(10_000), max_bytes=10**6)

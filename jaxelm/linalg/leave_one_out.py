@@ -72,8 +72,11 @@ def over_penalties(
     errors, accurate = _all_at_once(
         *lax.stop_gradient((problem, alphas)), spectrum, fitted, intercept
     )
+    # Beyond first order, a moving problem reaches the directions that the spectrum lacks.
+    lacking = spectrum.resolved.sum() < problem.units
+    one = no_derivative(jnp.ones((), errors.dtype), (problem, alphas), where=lacking)
     formula = functools.partial(_one_by_one, intercept)
-    return derived_as(formula, errors, (problem, alphas), (spectrum, alphas)), accurate
+    return derived_as(formula, errors, (problem, alphas), (spectrum, one)), accurate
 
 
 def _interpolates(spectrum: Spectrum, alpha: Array) -> Array:
@@ -135,20 +138,18 @@ def _all_at_once(
 
 
 def _one_by_one(
-    intercept: bool, problem: Problem, alphas: Array, spectrum: Spectrum, at: Array
+    intercept: bool, problem: Problem, alphas: Array, spectrum: Spectrum, one: Array
 ) -> Array:
     """The same errors by a formula that stays true, and well conditioned, as the problem moves."""
-    one = jax.checkpoint(lambda pair: _error(intercept, problem, spectrum, *pair))
-    return lax.map(one, (alphas, at))
+    error = jax.checkpoint(lambda alpha: _error(intercept, problem, spectrum, alpha))
+    return one * lax.map(error, alphas)
 
 
-def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array, at: Array) -> Array:
-    """The textbook formula, in fixed coordinates that make the system the identity at `at`."""
-    fixed = lax.stop_gradient(at)
+def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array) -> Array:
+    """The textbook formula, in fixed coordinates that make the system nearly the identity."""
+    fixed = lax.stop_gradient(alpha)
     interpolates = _interpolates(spectrum, fixed)
     gains = jnp.where(interpolates & ~spectrum.resolved, 0, spectrum.gains(fixed))
-    # Beyond first order, a moving problem reaches the directions that these coordinates lack.
-    gains = no_derivative(gains, (problem, alpha), jnp.count_nonzero(gains) < problem.units)
     frame, level = spectrum.directions * gains[None], intercept / jnp.sqrt(spectrum.total)
     size = chunk_rows(problem.width, least=512)
 

@@ -16,8 +16,8 @@ from jaxelm.transforms import all_finite, any_member
 
 _SMALL_WORK = 2**28
 _LEADING_SHARE = 8
-# In multiples of a direction's rounding: below the first it is null, and above the second real.
-_NULL, _CLEAR = 8, 240
+# In multiples of a value's rounding: below which it counts as zero, and where that is in doubt.
+_NULL, _DOUBTFUL = 8, (3, 240)
 
 
 def whole_summary(problem: Problem, intercept: bool) -> Summary:
@@ -94,7 +94,7 @@ def decompose(summary: Summary, units: int, span: Span | None, intercept: bool) 
     overlap = jnp.where(jnp.eye(units, dtype=bool), 0, matmul(left.T, left))
     reach = norm((system.size * scale)[:, None] * directions, axis=0)
     blur = norm(matmul(system.blur[:, :units] * scale[None], directions), axis=0)
-    # A Gram matrix's noise moves a square, so it matters only where the value is far below its blur.
+    # A Gram matrix's noise moves a square, so it matters only for values far below their blur.
     blur *= system.noise * blur / nonzero(jnp.hypot(values, jnp.sqrt(system.noise) * blur))
     if span is not None:
         directions = matmul(span.directions, directions)
@@ -162,7 +162,8 @@ def shrink(spectrum: Spectrum, alpha: Array) -> tuple[Solution, Array]:
     error = 2 * jnp.hypot(cancellation, leakage)
     error += distortion * norm(cosines[:, None] * step, axis=0)
     # What was dropped could have explained the residual, unless it is a true null space.
-    unclear = (spectrum.resolved & (spectrum.values < _CLEAR * spectrum.rounding)).any()
+    low, high = (spectrum.rounding * factor for factor in _DOUBTFUL)
+    unclear = ((spectrum.values > low) & (spectrum.values < high)).any()
     error += jnp.where((gains == 0).any() & ((alpha > 0) | unclear), residual, 0)
     solution = Solution(
         coef=coef,
