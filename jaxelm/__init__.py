@@ -8,6 +8,7 @@ from types import ModuleType
 
 from jaxelm import basis, datasets, metrics, stream
 from jaxelm.elm import fit_elm
+from jaxelm.folds import FoldInfo, cross_validate
 from jaxelm.interpolation import interpolate
 from jaxelm.least_squares import FitInfo, ridge
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
@@ -28,11 +29,13 @@ from jaxelm.weighting import weigh_classes
 
 __all__ = [
     "FitInfo",
+    "FoldInfo",
     "Model",
     "PathInfo",
     "Status",
     "TrainInfo",
     "basis",
+    "cross_validate",
     "datasets",
     "explain",
     "features",
