@@ -14,6 +14,7 @@ from jaxelm.least_squares import FitInfo, ridge
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.objective import loss
 from jaxelm.parameters import partition
+from jaxelm.pruning import PrefixInfo, prune, score_prefixes
 from jaxelm.rbf import fit_rbf
 from jaxelm.readout import fit
 from jaxelm.rules import explain, fit_rule, rule
@@ -32,6 +33,7 @@ __all__ = [
     "FoldInfo",
     "Model",
     "PathInfo",
+    "PrefixInfo",
     "Status",
     "TrainInfo",
     "basis",
@@ -58,9 +60,11 @@ __all__ = [
     "predict",
     "predict_label",
     "predict_proba",
+    "prune",
     "ridge",
     "rule",
     "save",
+    "score_prefixes",
     "stream",
     "train",
     "weigh_classes",
