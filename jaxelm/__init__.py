@@ -25,6 +25,7 @@ from jaxelm.storage import load, save
 from jaxelm.svm import fit_svm, keep_support_vectors
 from jaxelm.textbook import gram, power_series
 from jaxelm.trainer import TrainInfo, train
+from jaxelm.uncertainty import Posterior, fit_posterior, predict_interval, predict_std
 from jaxelm.votes import fit_votes
 from jaxelm.weighting import weigh_classes
 
@@ -33,6 +34,7 @@ __all__ = [
     "FoldInfo",
     "Model",
     "PathInfo",
+    "Posterior",
     "PrefixInfo",
     "Status",
     "TrainInfo",
@@ -43,6 +45,7 @@ __all__ = [
     "features",
     "fit",
     "fit_elm",
+    "fit_posterior",
     "fit_rbf",
     "fit_rule",
     "fit_softmax",
@@ -58,8 +61,10 @@ __all__ = [
     "path",
     "power_series",
     "predict",
+    "predict_interval",
     "predict_label",
     "predict_proba",
+    "predict_std",
     "prune",
     "ridge",
     "rule",
