@@ -5,6 +5,7 @@ triangular factorisations, which together cost a fraction of one SVD. Penalties 
 logarithmic lattice, so that rounding does not move the choice.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -18,7 +19,8 @@ from jaxelm.transforms import select
 
 # Plain GCV often has a false minimum where the model interpolates. This overcharge removes it.
 _FREEDOM_COST = 1.1
-_MANY_UNITS = 384
+# Up to how many units: lattice points per decade, and points scanned. Each costs units³.
+_EFFORT = {384: (4, 7), 1536: (2, 3), math.inf: (1, 1)}
 
 
 class _Bracket(NamedTuple):
@@ -42,7 +44,7 @@ def choose(system: System, roots: Array, options: Options) -> tuple[Array, Trial
     `roots` are the square roots of the columns' penalty weights. Penalties too small for the
     working precision are never chosen.
     """
-    per_decade, scans = (2, 3) if system.units > _MANY_UNITS else (4, 7)
+    per_decade, scans = next(effort for most, effort in _EFFORT.items() if system.units <= most)
     scans = scans if roots.dtype == jnp.float32 else 2 * scans
     bottom, top = (jnp.round(per_decade * end) for end in _decades(system, roots))
     stride = jnp.ceil((top - bottom) / (scans + 1))
@@ -96,9 +98,8 @@ def _judge(point: Array, system: System, trial: Trial) -> _Reading:
     residual = nonzero(trial.squared_residual)
     shares = varies / nonzero(varies.sum()).astype(residual.dtype)
     score = (shares * jnp.log(residual)).sum() - 2 * jnp.log(spare)
-    slope = (shares * trial.slopes[0] / residual).sum() + 2 * _FREEDOM_COST * trial.slopes[
-        1
-    ] / spare
+    residual_slope, freedom_slope = trial.slopes
+    slope = (shares * residual_slope / residual).sum() + 2 * _FREEDOM_COST * freedom_slope / spare
     usable = trial.faithful & (spare > 0) & (trial.floor <= tolerance(residual.dtype) / 2).all()
     return _Reading(
         point, jnp.where(usable, score, jnp.inf), ~(usable & (slope > 0)), ~trial.faithful

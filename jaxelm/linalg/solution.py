@@ -134,6 +134,9 @@ def solve_summary(
     coef = trial.coef * (length[None] / scale[:, None])
     if span is not None:
         coef, mean = matmul(span.directions, coef), span.shift + matmul(span.directions, mean)
+    if len(summary.gram):
+        # Only a whole triangular factor can show a null space.
+        blind |= ~(30 * jnp.finfo(coef.dtype).eps * trial.weakness < 1)
     finite = all_finite(summary)
     return Solution(
         coef=coef,

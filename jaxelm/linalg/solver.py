@@ -4,6 +4,7 @@ from jax import Array, lax
 
 from jaxelm.linalg import whitening
 from jaxelm.linalg.derivative import differentiable
+from jaxelm.linalg.polish import polish
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.rank import no_null_space
 from jaxelm.linalg.solution import Penalty, Solution, solve_summary
@@ -44,7 +45,9 @@ def _route(problem: Problem, penalty: Penalty, intercept: bool, method: str) -> 
         return solve_summary(summary, rows, penalty, intercept, span=span, always_svd=svd)
     small = rows * problem.width**2 <= _SMALL_WORK or rows <= 3 * units
     if method in ("qr", "svd") or (method == "auto" and small):
-        return solve_summary(by_qr(problem, intercept), units, penalty, intercept, always_svd=svd)
+        summary = by_qr(problem, intercept)
+        solution = solve_summary(summary, units, penalty, intercept, always_svd=svd)
+        return polish(solution, problem, penalty) if summary.rows.itemsize == 8 else solution
     if method == "cholesky":
         return solve_summary(whitening.by_gram(problem), units, penalty, intercept)
     return _sketched(problem, penalty, intercept)
@@ -56,8 +59,9 @@ def _sketched(problem: Problem, penalty: Penalty, intercept: bool) -> Solution:
     Under `vmap` the members go on together, so a sweep over penalties shares every pass.
     """
     units = problem.units
-    summary = whitening.by_sketch(problem)
+    summary = whitening.by_sketch(problem, sample=True)
     first = solve_summary(summary, units, penalty, intercept)
+    first = first._replace(blurred=first.blurred | ~first.finite)
     if penalty.alpha is not None or penalty.weights is not None:
         null = no_null_space(first.inverse.triangle)
         first = first._replace(inverse=first.inverse._replace(null=null))

@@ -9,6 +9,8 @@ from jaxelm.chunks import chunk_rows, fold_chunks, sum_chunks
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
 
+_MOST_FOLDS = 128
+
 
 class Summary(NamedTuple):
     """The second moments of `Z = √weights · [1, [matrix, targets] − shift]`, for any penalty.
@@ -69,7 +71,8 @@ def by_qr(problem: Problem, centre: bool) -> Summary:
         # Without centring, a reflection on the ones would only mix large rows into small ones.
         return triangulate(triangle, (columns if centre else columns.at[0].set(0)).T)
 
-    size = max(min(chunk_rows(width), 2**12), 4 * width)
+    # Each fold rounds the triangle again, and those errors add up.
+    size = max(min(chunk_rows(width), 2**12), 4 * width, len(problem.weights) // _MOST_FOLDS)
     start = jnp.zeros((width, width), dtype)
     triangle = fold_chunks(absorb, start, problem.pairs, problem.weights, size, triangulate)
     return exact_summary(shift, triangle, tally_weights(problem.weights))

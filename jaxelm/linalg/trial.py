@@ -32,6 +32,7 @@ class Trial(NamedTuple):
         floor: the error that the working precision causes on any route.
         excess: the error that forming a Gram matrix added.
         distortion: the relative error of the factor in its weakest direction.
+        weakness: how much the factor magnifies a unit column; near 1 / eps if it is singular.
     """
 
     coef: Array
@@ -43,6 +44,7 @@ class Trial(NamedTuple):
     floor: Array
     excess: Array
     distortion: Array
+    weakness: Array
 
     @property
     def faithful(self) -> Array:
@@ -106,7 +108,8 @@ def attempt(system: System, roots: Array, options: Options) -> Trial:
     # First-order perturbation theory, with rounding errors taken as independent.
     eps = jnp.finfo(dtype).eps
     cancellation = jnp.square(system.size[:, None] * coef).sum(axis=0)
-    leakage = jnp.square(by_size).sum() * squared_residual / nonzero(system.observations)
+    weakness = jnp.sqrt(jnp.square(by_size).sum())
+    leakage = weakness**2 * squared_residual / nonzero(system.observations)
     floor = 2 * eps * jnp.sqrt(cancellation + leakage)
     if null is not None:
         # What was dropped could have explained the residual, unless it is a true null space.
@@ -125,4 +128,5 @@ def attempt(system: System, roots: Array, options: Options) -> Trial:
         floor=floor,
         excess=jnp.sqrt(system.noise * distortion * exposed.sum(axis=0)),
         distortion=distortion,
+        weakness=weakness,
     )

@@ -31,11 +31,15 @@ def by_gram(problem: Problem) -> Summary:
     return _summarise(problem, shift, None, None)
 
 
-def by_sketch(problem: Problem) -> Summary:
-    """A summary whose leading columns are whitened, with a frame from a sketch of the rows."""
+def by_sketch(problem: Problem, sample: bool = False) -> Summary:
+    """A summary whose leading columns are whitened, with a frame from a sketch of the rows.
+
+    To `sample` the rows saves a pass. It can miss where a narrow unit lives, and the summary then
+    comes out blurred or overflows.
+    """
     # Random features decay fast: a few of them explain most of the rest, for little more work.
     leading = 1 + min(problem.units // 8, 16 + problem.units // 16)
-    sketch = _sketch(problem, chunk_rows(problem.width, least=6 * leading))
+    sketch = _sketch(problem, chunk_rows(problem.width, least=6 * leading), sample)
     ones = sketch[0] / norm(sketch[0])
     shift = matmul(sketch[1:], ones) / norm(sketch[0])
     sketch = sketch - jnp.pad(shift, (1, 0))[:, None] * sketch[:1]
@@ -50,10 +54,13 @@ def by_sketch(problem: Problem) -> Summary:
 
 
 def completed(summary: Summary) -> Array:
-    """A whole triangular factor that is near enough to serve as a frame."""
+    """A whole triangular factor to serve as a frame; the identity, if the summary overflowed."""
     lower, _ = _cholesky(summary.gram, summary.noise)
     rest = jnp.pad(lower.T * summary.spread[None], ((0, 0), (len(summary.rows), 0)))
-    return jnp.concatenate([summary.rows, rest])
+    triangle = jnp.concatenate([summary.rows, rest])
+    return jnp.where(
+        jnp.isfinite(triangle).all(), triangle, jnp.eye(len(triangle), dtype=rest.dtype)
+    )
 
 
 def by_frame(problem: Problem, shift: Array, triangle: Array) -> Summary:
@@ -126,15 +133,12 @@ def _whitener(scale: Any, frame: Array) -> Callable[..., list[Array]]:
     return whiten_leading
 
 
-def _sketch(problem: Problem, size: int) -> Array:
-    """A sum of chunks, each row times a random factor: few rows with much the same moments.
-
-    A frame need only be rough, so a tall problem gives up only an even sample of its rows.
-    """
-    stride = max(len(problem.weights) // (_SKETCH_CHUNKS * size), 1)
+def _sketch(problem: Problem, size: int, sample: bool) -> Array:
+    """A sum of chunks, each row times a random factor: few rows with much the same moments."""
+    stride = max(len(problem.weights) // (_SKETCH_CHUNKS * size), 1) if sample else 1
 
     def term(chunk: Any, weights: Array) -> Array:
-        (pairs, index), weights = jax.tree.map(lambda leaf: leaf[::stride], (chunk, weights))
+        (pairs, index), weights = _thin(chunk, weights, stride)
         columns = problem.columns(pairs, jnp.sqrt(weights) * _scramble(index, weights.dtype), None)
         if device_count(problem.rows) == 1:
             return columns
@@ -144,6 +148,15 @@ def _sketch(problem: Problem, size: int) -> Array:
 
     index = jnp.arange(len(problem.weights), dtype=jnp.uint32)
     return sum_chunks(term, (problem.pairs, index), problem.weights, stride * size)
+
+
+def _thin(chunk: Any, weights: Array, stride: int) -> tuple[Any, Array]:
+    """The heaviest of every `stride` rows."""
+    if stride == 1:
+        return chunk, weights
+    groups = jnp.pad(weights, (0, -len(weights) % stride)).reshape(-1, stride)
+    picks = stride * jnp.arange(len(groups)) + groups.argmax(axis=1)
+    return jax.tree.map(lambda leaf: leaf[picks], (chunk, weights))
 
 
 def _scramble(index: Array, dtype: Any) -> Array:
