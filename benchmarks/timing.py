@@ -1,7 +1,10 @@
 """Timing two sides fairly, and the record of one comparison."""
 
+import importlib
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -45,6 +48,25 @@ def take_turns(*sides, repeats=3):
         Timing(statistics.median(seconds for seconds, _ in runs), cold, runs[-1][1])
         for cold, runs in zip(first, zip(*rounds, strict=True), strict=True)
     ]
+
+
+def report(results):
+    """Prints each result as it arrives, and gives them all."""
+    seen = []
+    for result in results:
+        print(f"{result.ratio:.2f}×", result, flush=True)
+        seen.append(result)
+    return seen
+
+
+def run_module(name):
+    return report(importlib.import_module(f"benchmarks.{name}").run())
+
+
+def in_new_process(function, *arguments):
+    """Calls a module's function where nothing is compiled yet, and no peer's threads linger."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _timed(side):

@@ -5,11 +5,15 @@ import jax
 import matplotlib
 import numpy as np
 import pytest
+from hypothesis import settings
 
 from benchmarks import tables
 
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True)
+settings.register_profile("long", max_examples=1000, deadline=None, derandomize=False)
+settings.load_profile("quick")
 
 
 def pytest_configure(config):

@@ -1,0 +1,32 @@
+"""Runs the speed benchmarks, each in a process of its own, and writes a table and a picture."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import footprint, summary
+from benchmarks.timing import in_new_process, run_module
+
+COMPARISONS = ["elm", "training", "selection", "clustering", "interpolation", "against_erbf"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*COMPARISONS, "footprint"])
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    options = parser.parse_args()
+    names = options.only or [*COMPARISONS, "footprint"]
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    results = [r for name in names if name in COMPARISONS for r in in_new_process(run_module, name)]
+    lines = []
+    if results:
+        lines += [*summary.tables(results), ""]
+        summary.picture(results, options.out / "speed.png")
+    if "footprint" in names:
+        lines += footprint.tables()
+    (options.out / "speed.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    print(*lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

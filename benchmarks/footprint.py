@@ -1,0 +1,61 @@
+"""What has no peer: first calls, peak memory, growth with the rows, and the share of the machine."""
+
+import resource
+import sys
+import time
+
+import jax
+import numpy as np
+
+import jaxelm as je
+from benchmarks.elm import KEY, fit_hpelm, sample
+from benchmarks.timing import in_new_process, take_turns
+
+SMALL_ROWS = 1000
+
+
+def first_call(name):
+    x, y = sample(SMALL_ROWS)
+    start = time.perf_counter()
+    jax.block_until_ready(getattr(je, name)(KEY, x, y))
+    return time.perf_counter() - start
+
+
+def time_and_memory(side, rows, units):
+    """Warm seconds, and the peak MiB of the whole process, its data and the compiler included."""
+    x, y = sample(rows)
+    sides = {
+        "jaxelm": lambda: je.fit_elm(KEY, x, y, units=units),
+        "hpelm": lambda: fit_hpelm(np.float64(x), np.float64(y), units),
+    }
+    (timing,) = take_turns(sides[side])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return timing.seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def product_rate(side=2048):
+    """Floating-point operations a second in a large float32 product."""
+    matrix = jax.random.normal(KEY, (side, side))
+    (timing,) = take_turns(lambda: jax.numpy.matmul(matrix, matrix, precision="highest"))
+    return 2 * side**3 / timing.seconds
+
+
+def tables(units=512):
+    """Markdown lines."""
+    yield from (f"| First call, {SMALL_ROWS:,} rows | Seconds |", "| --- | --: |")
+    for name in ("fit_elm", "fit_rbf"):
+        yield f"| `{name}` | {in_new_process(first_call, name):.1f} |"
+
+    rate = product_rate()
+    yield ""
+    yield f"| Rows, {units} units | Seconds | Peak MiB | hpelm's MiB | Of {rate / 1e9:.0f} GFLOP/s |"
+    yield "| --: | --: | --: | --: | --: |"
+    for rows in (100_000, 1_000_000):
+        seconds, peak = in_new_process(time_and_memory, "jaxelm", rows, units)
+        _, peer_peak = in_new_process(time_and_memory, "hpelm", rows, units)
+        share = rows * units**2 / seconds / rate  # Only half a Gram matrix counts as useful work.
+        yield f"| {rows:,} | {seconds:.2f} | {peak:.0f} | {peer_peak:.0f} | {share:.0%} |"
+
+
+if __name__ == "__main__":
+    print(*tables(), sep="\n")
