@@ -68,7 +68,10 @@ def sum_chunks(term: Callable[[Any, Array], Total], rows: Any, weights: Array, s
 def map_chunks(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
     """`apply(rows)` for a function that treats each row alone, computed chunk by chunk."""
     count, lanes = row_count(rows), device_count(rows)
-    if jax.export.is_symbolic_dim(count) or count <= size:
+    if jax.export.is_symbolic_dim(count):
+        # Mapped over single rows, `apply` never meets the unknown size.
+        return _unsplit(jax.vmap(apply)(jax.tree.map(lambda leaf: leaf[:, None], rows)), count)
+    if count <= size:
         return apply(rows)
     if lanes == 1:
         return _map(apply, rows, size)
