@@ -32,7 +32,7 @@ with jax.enable_x64():
     je.plot.fit(ridge, x, y, curve=curve, ax=axes[0, 1]).set_title("The same, with α = 1e-6")
 
     # Too little penalty follows the noise, and too much misses the curve.
-    alphas, grid = np.logspace(-14, 0, 29), np.linspace(x.min(), x.max(), 200)
+    alphas, grid = np.logspace(-22, 0, 45), np.linspace(x.min(), x.max(), 200)
 
     def error(alpha):
         model, _ = je.fit(powers, x, y, alpha=alpha, intercept=False)
@@ -40,7 +40,7 @@ with jax.enable_x64():
 
     errors = np.array([error(alpha) for alpha in alphas])
     je.plot.sweep(alphas, errors, name="penalty α", score="RMSE from the curve", ax=axes[1, 0])
-    axes[1, 0].set_title("The same, for every penalty")
+    axes[1, 0].set(title="The same, for every penalty", yscale="log")
 
     # The second cure is more rows than coefficients: least squares.
     x, y, _, _ = je.datasets.noisy_curve(jax.random.key(2), 100)
