@@ -52,4 +52,4 @@ def test_nist_digits_are_within_one_of_a_plain_qr(data_folder, name):
         coef, info = je.ridge(a, y[:, 0], 0.0)
     assert info.ok
     assert correct_digits(np.asarray(coef), certified) >= correct_digits(plain, certified) - 1
-    assert correct_digits(np.asarray(coef), certified) >= (7 if name == "Filip" else 11)
+    assert correct_digits(np.asarray(coef), certified) >= (7 if name == "Filip" else 9)

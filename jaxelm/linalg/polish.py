@@ -1,7 +1,7 @@
 """One step of iterative refinement, with a gradient in more than double precision.
 
 The last digits of a float64 QR solution are luck: they change with the order of the rows. This
-step recovers the exact solution of the problem as it was rounded on arrival.
+step removes the error that grows with the square of the condition number, and most of the rest.
 """
 
 from typing import Any
