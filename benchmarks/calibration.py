@@ -30,7 +30,7 @@ def measure(name, seed, units):
     }
 
 
-def run(units=512, splits=3):
+def run(units=512, splits=1):
     """The lines of a Markdown table."""
     yield "| table | probabilities | accuracy | log loss | calibration error |"
     yield "| --- " * 5 + "|"
