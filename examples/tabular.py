@@ -9,8 +9,11 @@ settles it.
 
 import argparse
 import csv
+import io
+import re
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -33,54 +36,53 @@ def parse_arguments(arguments=None):
     add("--target", required=True, metavar="COLUMN", help="the column to predict")
     add("--text", **names, help="columns of categories, even if they are written as numbers")
     add("--drop", **names, help="columns to leave out")
-    add("--sep", help="the character between cells; by default taken from the first line")
+    add("--sep", help="the character between cells; by default taken from the header")
     add("--decimal", choices=".,", help="the decimal mark; the other one then groups thousands")
-    add("--skip-rows", type=int, default=0, metavar="N", help="lines above the header")
+    add("--skip-rows", type=int, default=0, metavar="N", help="lines to pass over first")
     add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16; by default UTF-8")
     add("--models", nargs="*", choices=MODELS, default=MODELS, help="none: only read the table")
     add("--seed", type=int, default=0, help="for the 80/20 split and the models")
     return parser.parse_args(arguments)
 
 
-def read_cells(options):
-    """Every cell as text, under lower-case column names, without empty rows and columns."""
+def read_lines(options):
+    """The file from its header on. That is the first line with the target as one of its cells."""
     try:
-        cells = pd.read_csv(
-            options.file,
-            sep=options.sep,
-            engine="python",
-            encoding=options.encoding,
-            skiprows=options.skip_rows,
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-        )
+        lines = Path(options.file).read_text(options.encoding).split("\n")[options.skip_rows :]
     except UnicodeError as error:
         raise UnclearError(f"{error}. Name the file's encoding with --encoding.") from None
-    except (OSError, LookupError, pd.errors.EmptyDataError) as error:
+    except (OSError, LookupError) as error:
         raise UnclearError(error) from None
+    mark, name = re.escape(options.sep or ",;\t|"), re.escape(options.target.strip())
+    cell = re.compile(rf'(^|[{mark}])[ "]*{name}[ "]*([{mark}]|$)', re.IGNORECASE)
+    for index, line in enumerate(lines[:50]):
+        if cell.search(line) and cell.sub("", line).strip(",;\t| "):
+            if index:
+                print(f"Skipped {index} lines above the header.", file=sys.stderr)
+            return lines[index:]
+    raise UnclearError(
+        f"no header has the column {options.target!r} beside others; the file begins with "
+        f"{''.join(lines[:1])[:200]!r}. Check --target, --sep and --encoding."
+    )
+
+
+def read_cells(options):
+    """Every cell as text, under lower-case column names, without empty rows and columns."""
+    text = io.StringIO("\n".join(read_lines(options)))
+    try:
+        cells = pd.read_csv(
+            text, sep=options.sep, engine="python", header=None, dtype=str, keep_default_na=False
+        )
     except (ValueError, csv.Error) as error:
         raise UnclearError(
-            f"the lines do not form a table ({error}). If there is a title above the header, "
-            "pass --skip-rows N; if the separator was misjudged, pass --sep."
+            f"counting from the header, the lines do not form a table ({error}). Mend that line, "
+            "or pass --sep, or --skip-rows N if a title was taken for the header."
         ) from None
     cells = cells.apply(lambda column: column.str.split().str.join(" "))
     filled = cells.fillna("") != ""
     cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
-
-    names = cells.head(20).fillna("").apply(lambda column: column.str.casefold())
-    is_header = (names == plain(options.target)).any(axis=1) & ((names != "").sum(axis=1) > 1)
-    if not is_header.any():
-        raise UnclearError(
-            f"no header has the column {options.target!r} beside others; the file begins with "
-            f"{cells.head(1).to_numpy().ravel().tolist()}. Check --target and --sep, and if that "
-            "is a title, pass --skip-rows N."
-        )
-    if top := is_header.argmax():
-        print(f"Skipped {top} rows above the header.", file=sys.stderr)
-    header = [name or f"unnamed{i + 1}" for i, name in enumerate(names.iloc[top])]
-    cells = cells.iloc[top + 1 :].set_axis(header, axis=1)
-    return cells.set_axis(range(1, len(cells) + 1))
+    header = [plain(name) or f"unnamed{i + 1}" for i, name in enumerate(cells.iloc[0])]
+    return cells.iloc[1:].set_axis(header, axis=1).set_axis(range(1, len(cells)))
 
 
 def check_layout(cells, options):
@@ -88,7 +90,7 @@ def check_layout(cells, options):
     names = cells.columns
     if names.has_duplicates:
         raise UnclearError(f"two columns are named {names[names.duplicated()][0]!r}. Rename one.")
-    for name in map(plain, options.text + options.drop):
+    for name in map(plain, [options.target, *options.text, *options.drop]):
         if name not in names:
             raise UnclearError(f"there is no column {name!r}; the header has {list(names)}.")
     for name in names.difference(map(plain, options.text + options.drop)):

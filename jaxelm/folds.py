@@ -177,4 +177,4 @@ def _by_refits(intercept: bool, problem: Problem, alphas: Array, members: Array)
         fold, size = _take(problem, members), chunk_rows(problem.width)
         return sum_chunks(squares, fold.pairs, fold.weights / problem.weights.sum(), size)
 
-    return lax.map(lambda members: jax.vmap(part, (None, 0))(members, alphas), members)
+    return lax.map(lambda members: lax.map(functools.partial(part, members), alphas), members)

@@ -51,7 +51,8 @@ SAME = {
     "empty rows": ["\n" + CLEAN.replace("\nSüd", "\n\n,,,\nSüd")],
     "empty last column": [CLEAN.replace("\n", ",\n")],
     "title in a cell": ["House prices,,,\n,,,\n" + CLEAN],
-    "title line": ["House prices in 2024\n" + CLEAN, "--skip-rows", "1"],
+    "title line": ["Houses, by price paid\n\nprice;;\n" + SEMICOLONS],
+    "title like a header": ["Price, by district\n" + CLEAN, "--skip-rows", "1"],
     "spaces": [CLEAN.replace("Old town", " Old\xa0town", 1)],
     "decimal comma": [DECIMAL_COMMA, "--decimal", ","],
     "thousands points": [DECIMAL_COMMA.replace("1500", "1.500"), "--decimal", ","],
@@ -59,8 +60,7 @@ SAME = {
     "other encoding": [CLEAN.encode("cp1252"), "--encoding", "cp1252"],
 }
 STOPPED = {
-    "title line": ("--skip-rows", "House prices in 2024\n" + CLEAN),
-    "title of one word": ("--skip-rows", "Houses\n" + SEMICOLONS),
+    "title like a header": ("--skip-rows", "Price, by district\n" + CLEAN),
     "no header": ("no header has the column 'price'", CLEAN.partition("\n")[2]),
     "decimal comma": ("'36,5' in data row 1. Pass --decimal ,", DECIMAL_COMMA),
     "wrong decimal mark": ("'36.5' in data row 1", SEMICOLONS, "--decimal", ","),

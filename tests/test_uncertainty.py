@@ -100,3 +100,16 @@ def test_misuse_is_refused():
         je.predict_interval(model, x, held_out=(x, x[:, None]))
     with pytest.raises(ValueError, match="noise has shape"):
         je.fit_posterior(model.basis, x, x, noise=[1, 2])
+
+
+def test_an_unknown_derivative_is_nan_and_the_model_keeps_its_own(rng):
+    x, y, w, new = sample(rng, TALL)
+
+    def outputs(alpha):
+        posterior, _ = posterior_of(x, y, w, alpha=alpha, noise=1.0)
+        return je.predict_std(posterior, new), je.predict(posterior.model, new)
+
+    of_std, of_mean = jax.jit(jax.jacfwd(outputs))(2.0)
+    up, down = (bayes(x, y, w, new, alpha)[0] for alpha in (2.001, 1.999))
+    assert np.isnan(of_std).all()
+    np.testing.assert_allclose(of_mean, (up - down) / 0.002, atol=1e-5)

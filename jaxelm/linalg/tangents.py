@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxelm.linalg.derivative import _jvp
 
@@ -30,19 +31,15 @@ def _derived_as_jvp(formula: Callable[..., Any], primals: Any, tangents: Any) ->
 
 def no_derivative(value: Tree, inputs: Any, where: Any = True) -> Tree:
     """`value`, which depends on `inputs` in an unknown way: its derivative is NaN, not zero."""
-    one = _poisoned_one(jnp.asarray(where), inputs)
-    return jax.tree.map(
-        lambda leaf: leaf if leaf.dtype.kind != "f" else leaf * one.astype(leaf.dtype), value
-    )
+    total = sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in jax.tree.leaves(inputs))
+    one = _poisoned_one(jnp.where(where, jnp.float32(jnp.nan), 0), total)
+    return jax.tree.map(lambda leaf: leaf * one.astype(leaf.dtype), value)
 
 
 @jax.custom_jvp
-def _poisoned_one(where: jax.Array, inputs: Any) -> jax.Array:
-    return jnp.float32(1)
+def _poisoned_one(slope: Array, total: Array) -> Array:
+    # Made from the arguments, so that `vmap` batches it whenever it batches its tangent.
+    return jnp.where(slope == total, jnp.float32(1), 1)
 
 
-@_poisoned_one.defjvp
-def _poisoned_one_jvp(primals: Any, tangents: Any) -> Any:
-    moving = [t for t in jax.tree.leaves(tangents[1]) if t.dtype != jax.dtypes.float0]
-    total = sum(t.sum().astype(jnp.float32) for t in moving)
-    return _poisoned_one(*primals), jnp.where(primals[0], jnp.float32(jnp.nan), 0) * total
+_poisoned_one.defjvps(None, lambda change, _, slope, total: slope * change)
