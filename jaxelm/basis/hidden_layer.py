@@ -12,7 +12,7 @@ from jaxelm import checks
 from jaxelm.basis.base import STATIC
 from jaxelm.basis.scaling import ScaledBasis, fit_scaler, identity_scaler, row_shares
 from jaxelm.data import Inputs, as_inputs, as_weights
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
 from jaxelm.transforms import cast, compiled, float_type, nan_unless
 
 Activation = str | Callable[[Array], Array]
@@ -24,6 +24,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "sine": jnp.sin,
     "tanh": jnp.tanh,
 }
+
+# The spread of the weights' logarithms: a few inputs lead each neuron, as they lead most targets.
+_EMPHASIS = 1.5
+# The typical length of a neuron's weights, and how far from the mean it may bend.
+_SLOPE, _REACH = 1.3, 1.7
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +58,10 @@ def random(
     weights: Any = None,
 ) -> Neurons:
     """Random neurons, drawn to suit the inputs.
+
+    In standardised inputs, however many, each neuron's weights have a length between 0.5 and 3.5
+    and lean on a few inputs, and it bends within 1.7 standard deviations of the mean. For weights
+    of your own, use `neurons`.
 
     Args:
         key: a JAX random key.
@@ -106,10 +115,15 @@ def _draw(
     dtype = float_type(x)
     x, scale = cast((x, scale), dtype)
     scaler = fit_scaler(x, weights, standardize)
-    draws = jax.random.normal(key, (x.value.shape[1] + 1, units), jnp.float32).astype(dtype)
-    w, b = draws[1:], draws[0]
-    varying = ((row_shares(x, weights)[:, None] > 0) & (scaler(x) != 0)).any(axis=0)
-    w = w / jnp.sqrt(nonzero(varying.sum().astype(dtype)))
+    varying = ((row_shares(x, weights)[:, None] > 0) & (scaler(x) != 0)).any(axis=0)[:, None]
+    draws = jax.random.normal(key, (2, len(varying) + 1, units), jnp.float32).astype(dtype)
+    (plain, emphasis), (slope, place) = draws[:, 1:], jax.lax.erf(draws[:, 0] / 2**0.5)
+    w = plain * jnp.where(varying, jnp.exp(_EMPHASIS * emphasis), 1)
+    length = nonzero(safe_sqrt(jnp.where(varying, w * w, 0).sum(axis=0)))[None]
+    # An input that has not varied yet gets an ordinary weight, and takes none from the others.
+    w /= jnp.where(varying, length, jnp.sqrt(nonzero(varying.sum().astype(dtype))))
+    slope = _SLOPE * jnp.exp(slope)
+    w, b = slope[None] * w, slope * _REACH * place
     return Neurons(scaler, *nan_unless(scale >= 0, (scale * w, scale * b)), activation)
 
 
