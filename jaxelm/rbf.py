@@ -1,19 +1,44 @@
-"""The RBF network with good defaults: a closed-form start, then training."""
+"""The RBF network with good defaults: the average of a few small trained networks."""
 
+import math
+import operator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 
 from jaxelm import checks
-from jaxelm.basis.radial_units import radial
-from jaxelm.data import Data, as_data
-from jaxelm.descent import Optimizer, check_optimizer
+from jaxelm.basis.affine import Linear
+from jaxelm.basis.combined import concat
+from jaxelm.basis.radial_units import Radial
+from jaxelm.basis.scaling import Scaler, fit_scaler
+from jaxelm.basis.warping import Warp, choose_curve
+from jaxelm.chunks import take_rows
+from jaxelm.data import Data, Inputs, Rows, as_data
+from jaxelm.descent import Descent, Optimizer, build_optimizer, check_optimizer
+from jaxelm.least_squares import check_memory, check_penalty
+from jaxelm.linalg.products import nonzero
+from jaxelm.linalg.solution import Penalty
+from jaxelm.members import Task, Units, effective_rows, train_classifier, train_regressor
 from jaxelm.model import Model
-from jaxelm.objective import Penalty
+from jaxelm.objective import penalty_on, shared_rows, total_error
 from jaxelm.readout import fit_readout
-from jaxelm.trainer import TrainInfo, train_model
-from jaxelm.transforms import compiled
+from jaxelm.status import Status, combine, first_failure
+from jaxelm.trainer import TrainInfo, batches
+from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
+
+_B2 = 0.9
+_MEMBERS = 6
+_FOLDS, _MOST_HELD_OUT = 8, 384
+_SAMPLE_ROWS = 1024
+# For regression, then for classification.
+_BATCH_ROWS = 1024, 128
+_STEPS = 200, 2000
+_LEARNING_RATE = 0.12, 0.04
+_PENALTY = 0.1, 0.02
 
 
 def fit_rbf(
@@ -25,45 +50,187 @@ def fit_rbf(
     alpha: Any = None,
     weights: Any = None,
     classes: int | None = None,
-    optimizer: Optimizer = optax.adam,
+    optimizer: Optimizer | None = None,
     steps: int | None = None,
     learning_rate: Any = None,
+    max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, TrainInfo]:
-    """An RBF network on raw data, with learned centres and widths."""
-    data = as_data(x, y, weights, classes)
-    if alpha is not None:
-        alpha = checks.scalar("alpha", checks.non_negative("alpha", alpha))
-    if optimizer is optax.adam and learning_rate is None:
-        learning_rate = 0.03
+    """Gaussian units beside a linear rule, on raw data, with learned centres and widths.
+
+    The units are trained in groups of 32 to 256, as networks whose average is the model. Each
+    starts in closed form and holds out some rows, which choose its penalty and when it stops.
+    Regression trains by variable projection, and classification on the cross-entropy. The units
+    see skewed and heavy-tailed inputs through a monotone warp.
+
+    Args:
+        key: a JAX random key.
+        x: `(rows, inputs)` or `(rows,)`.
+        y: `(rows,)` or `(rows, outputs)` values, or `(rows,)` labels with `classes`.
+        units: the number of radial units in all. `None` takes six groups: 192 to 1536 units.
+        alpha: the penalty, as in `loss`; for regression the readout is then `fit`'s. `None`
+            leaves it to each group, and `info.alpha` is what that amounts to.
+        weights: one per row.
+        classes: makes a softmax classifier over the labels `0 … classes − 1`.
+        optimizer: as in `train`. `None` is Adam, at a rate that falls to zero.
+        steps: for each group. `None` takes 200, or 2000 for a classifier, and more past
+            10,000 rows. A step sees at most 1024 rows, or 128.
+        learning_rate: as in `train`, or the peak rate of the default: 0.12, or 0.04.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        The `Model`, whose basis has a linear and a radial part, and a `TrainInfo`. Its `losses`
+        are the mean of the groups' curves, and it has no `opt_state`.
+    """
+    key, data = checks.random_key(key), as_data(x, y, weights, classes)
+    (rows, inputs), classify = data.x.value.shape, classes is not None
+    group = min(max(rows // 5, 32), 256)
+    units = _MEMBERS * group if units is None else checks.size("units", units)
+    if steps is None:
+        steps = round(_STEPS[classify] * min(max(rows / 10_000, 1) ** 0.5, 5))
+    if optimizer is None and learning_rate is None:
+        learning_rate = _LEARNING_RATE[classify]
+    penalty = check_penalty(alpha, None, units, data.output_shape)
+    solved = inputs + (min(group, units) if alpha is None or classify else units)
+    dtype = float_type(data.numbers)
+    check_memory(max(rows, solved), solved, data.output_shape, dtype, penalty, max_bytes)
     return _fit_rbf(
-        checks.random_key(key),
+        key,
         data,
-        alpha,
-        check_optimizer(optimizer, learning_rate),
-        units=64 if units is None else checks.size("units", units),
+        penalty.alpha,
+        check_optimizer(_adam if optimizer is None else optimizer, learning_rate),
+        units=units,
+        members=math.ceil(units / group),
         optimizer=optimizer,
-        steps=100 if steps is None else checks.size("steps", steps, least=0),
+        steps=checks.size("steps", steps, least=0),
     )
 
 
-@compiled("units", "optimizer", "steps")
+@compiled("units", "members", "optimizer", "steps")
 def _fit_rbf(
     key: Array,
     data: Data,
-    alpha: Any,
+    alpha: Array | None,
     learning_rate: Any,
     units: int,
-    optimizer: Optimizer,
+    members: int,
+    optimizer: Optimizer | None,
     steps: int,
 ) -> tuple[Model, TrainInfo]:
-    alpha = 0.01 if alpha is None else alpha
-    basis = radial(key, data.x, units, width_per="input", weights=data.weights)
-    return train_model(
-        fit_readout(basis, data, alpha)[0],
-        data,
-        Penalty(alpha),
-        learning_rate,
-        optimizer=optimizer,
-        steps=steps,
-        solve_readout=data.classes is None,
+    dtype, classify = float_type(data.numbers), data.classes is not None
+    alpha, learning_rate = cast((alpha, learning_rate), dtype)
+    valid = data.rows(dtype).valid & all_finite(jax.tree.map(jnp.sqrt, (alpha, learning_rate)))
+    raw, total_weight = shared_rows(data, dtype)
+    count, inputs = raw.x.value.shape
+    size = math.ceil(units / members)
+    present = np.arange(size * members).reshape(size, members).T < units
+
+    # One draw serves all, since each takes a while to compile.
+    draws = jax.random.uniform(key, (count + members * size * inputs,), jnp.float32).astype(dtype)
+    order, noise = _shuffle(draws[:count], raw.weights), draws[count:].reshape(members, size, -1)
+    live = (raw.weights > 0).sum()
+    picks = order[jnp.arange(min(count, _SAMPLE_ROWS)) % live]
+
+    warp, scaler, of_y, rows = _standardize(raw, data.weights, picks)
+    rows = rows._replace(targets=raw.targets) if classify else rows
+    warped = rows.x.value[:, :inputs]
+    centers = take_rows(warped, order[jnp.arange(members * size) % live]).reshape(noise.shape)
+    log_widths = _starting_log_widths((warped != 0).any(axis=0).sum().astype(dtype), noise)
+
+    # A member's penalty is on rows of weight one, and its coefficients count for 1 / members.
+    to_whole = members * total_weight / effective_rows(rows)
+    penalty = jnp.asarray(_PENALTY[classify], dtype) if alpha is None else alpha / to_whole
+    built = build_optimizer(optimizer, learning_rate) if optimizer else _adam(learning_rate, steps)
+
+    def train_member(numbered: tuple[Array, Units]) -> Descent:
+        index, start = numbered
+        kept, held_out = (_subset(rows, order[ranks]) for ranks in _fold(count, index))
+        weighted = data.weights is not None
+        draw = batches(jax.random.fold_in(key, index), kept, _BATCH_ROWS[classify], weighted)
+        task = Task(draw, held_out, rows, built, steps)
+        if classify:
+            return train_classifier(start, task, penalty, _subset(rows, picks))
+        relief = 3 * (1 - 1 / members) if alpha is None else None
+        return train_regressor(start, task, penalty.mean(), relief)
+
+    runs = lax.map(train_member, (jnp.arange(members), Units(centers, log_widths, present)))
+    trained, shape = runs.answer, data.output_shape
+    basis = concat(Linear(scaler), Radial(warp, *(part[present] for part in trained.units[:2])))
+    coef = jnp.vstack(
+        [trained.coef[:, :inputs].mean(0), trained.coef[:, inputs:][present] / members]
     )
+    intercept, scale, status = trained.intercept.mean(0), jnp.ones((), dtype), Status.OK.value
+    if not classify:
+        coef, intercept = coef * of_y.scale[None], of_y.invert(intercept[None])
+        scale = of_y.scale.reshape(shape)
+    model = Model(basis, coef.reshape(-1, *shape), intercept.reshape(shape), scale, data.classes)
+    if alpha is None:
+        alpha = to_whole * jnp.exp(jnp.log(trained.alpha).mean())
+    elif not classify:
+        model, solved = fit_readout(basis, data, alpha)
+        status = solved.status
+
+    loss = total_error(model, raw) + penalty_on(model, Penalty(alpha)) / total_weight
+    losses = runs.losses.mean(0) * jnp.square(scale).sum()
+    failure = first_failure(
+        (valid, Status.BAD_INPUT),
+        (~runs.diverged.any(), Status.DIVERGED),
+        (all_finite(model), Status.NOT_FINITE),
+    )
+    model, loss, losses = nan_unless(valid, (model, loss, losses))
+    return model, TrainInfo(
+        combine(failure, status), alpha, loss, losses, None, runs.steps[0], None
+    )
+
+
+def _standardize(rows: Rows, weights: Any, sample: Array) -> tuple[Warp, Scaler, Scaler, Rows]:
+    """The warp, the scalers of the inputs and the targets, and the rows as members take them."""
+    x, targets, inputs = rows.x, rows.targets, rows.x.value.shape[1]
+    curve = choose_curve(x, take_rows(x, sample))
+    # Side by side, one scaler is compiled in place of three.
+    table = Inputs(jnp.hstack([jnp.arcsinh(curve(x)), x.value, targets]))
+    if x.remainder is not None:
+        table = table._replace(remainder=jnp.pad(x.remainder, [(0, 0), (inputs, targets.shape[1])]))
+    joint = fit_scaler(table, weights)
+    outer, of_x, of_y = (
+        jax.tree.map(operator.itemgetter(part), joint)
+        for part in (slice(inputs), slice(inputs, 2 * inputs), slice(2 * inputs, None))
+    )
+    both, targets = jnp.split(joint(table), [2 * inputs], axis=1)
+    warp = Warp(curve.shift, curve.scale, curve.offset, outer)
+    return warp, of_x, of_y, Rows(Inputs(both), targets, rows.weights)
+
+
+def _adam(learning_rate: Array, steps: int) -> optax.GradientTransformation:
+    """Adam with a short memory, at a rate that falls to zero over the second half of the steps."""
+    shape = optax.linear_schedule(1.0, 0.0, steps - steps // 2, steps // 2)
+    return optax.adam(lambda step: learning_rate * shape(step), b2=_B2, eps=1e-12, eps_root=1e-30)
+
+
+def _shuffle(uniform: Array, weights: Array) -> Array:
+    """The rows in the order of draws by weight without replacement, so weightless ones last."""
+    waits = -jnp.log1p(-uniform) / nonzero(weights)
+    return jnp.argsort(lax.stop_gradient(jnp.where(weights > 0, waits, jnp.inf)))
+
+
+def _fold(count: int, index: Array) -> tuple[Array, Array]:
+    """The ranks that a member trains on, and those that it holds out. Rank 0 always trains."""
+    held = min(count // _FOLDS, _MOST_HELD_OUT)
+    stride, first = max(count // max(held, 1), _FOLDS), 1 + index % (_FOLDS - 1)
+    kept = jnp.arange(count - held)
+    skipped = jnp.clip((kept - first) // (stride - 1) + 1, 0, held)
+    return kept + skipped, first + stride * jnp.arange(held)
+
+
+def _subset(rows: Rows, picks: Array) -> Rows:
+    rows = take_rows(rows, picks)
+    return rows._replace(weights=rows.weights / nonzero(rows.weights.sum()))
+
+
+def _starting_log_widths(inputs: Array, noise: Array) -> Array:
+    """A ladder of widths, from about the distance between two rows down, varied by input."""
+    units, inputs = noise.shape[1], jnp.maximum(inputs, 1)
+    widest = jnp.log(1.15 * jnp.sqrt(inputs))
+    # With few inputs, the centres lie close enough for narrower units.
+    narrowest = jnp.minimum(widest - 2, math.log(4) - math.log(units) / inputs)
+    ladder = widest + (narrowest - widest) * jnp.linspace(0, 1, units, dtype=noise.dtype)
+    return ladder[None, :, None] + 1.5 * (noise - 0.5)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.basis.scaling import Scaler, fit_scaler
+from jaxelm.basis.scaling import Scaler
 from jaxelm.data import Inputs
 from jaxelm.linalg.products import nonzero
 
@@ -32,14 +32,14 @@ class Warp(Scaler):
         return super().invert(jnp.sinh(self.outer.invert(z)))
 
 
-def fit_warp(x: Inputs, weights: Array | None, sample: Inputs, deviation: Array) -> Warp:
-    """For each input, the curve under which `sample` looks most normal, standardised on `x`.
-
-    The inputs' standard `deviation` stands in for a spread where the sample has none.
-    """
-    sample, deviation = lax.stop_gradient((sample, deviation))
-    shift = sample.value[0]
-    values = jnp.sort(Scaler(shift, deviation, 0 * shift)(sample), axis=0)
+def choose_curve(x: Inputs, sample: Inputs) -> Scaler:
+    """A `Warp`'s inner part: for each input, the one under which `sample` looks most normal."""
+    x, sample = lax.stop_gradient((x, sample))
+    shift, zero = sample.value[0], jnp.zeros_like(sample.value[0])
+    # The whole span stands in for a spread where the sample has none.
+    lost = zero if sample.remainder is None else sample.remainder[0]
+    span = nonzero(jnp.abs(Scaler(shift, zero + 1, lost)(x)).max(axis=0))
+    values = jnp.sort(Scaler(shift, span, zero)(sample), axis=0)
     gaps = jnp.abs(values - values[None, len(values) // 2])
     typical = jnp.exp(jnp.log(nonzero(gaps)).sum(0) / nonzero((gaps > 0).sum(0).astype(gaps.dtype)))
 
@@ -49,10 +49,6 @@ def fit_warp(x: Inputs, weights: Array | None, sample: Inputs, deviation: Array)
     warped = jnp.arcsinh(inner)
     # Under a normal density, with the curve's slope 1 / (spread · cosh) for the change of variable.
     likelihood = -jnp.log(nonzero(warped.std(1)) * spreads) - jnp.log(jnp.hypot(1, inner)).mean(1)
-    # Any curve is a straight line through two values.
-    curved = (values[1:] != values[:-1]).sum(0) > 1
-    best = jnp.where(curved, likelihood.at[0].add(_MARGIN).argmax(0), 0)
+    best = likelihood.at[0].add(_MARGIN).argmax(0)
     center, spread = (jnp.take_along_axis(part, best[None], 0)[0] for part in (centers, spreads))
-
-    curve = shift, spread * deviation, center / spread
-    return Warp(*curve, fit_scaler(Inputs(jnp.arcsinh(Scaler(*curve)(x))), weights))
+    return Scaler(shift, spread * span, center / spread)

@@ -1,0 +1,256 @@
+"""Training one of the small networks that `fit_rbf` averages.
+
+Everything here is in standardised coordinates. A row's `x` holds the warped inputs, which the
+units see, and then the plain ones, which the linear rule sees. Row weights sum to one.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import cho_solve
+
+from jaxelm.basis.distances import gaussian_columns, squared_distances
+from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.data import Inputs, Rows
+from jaxelm.descent import Descent, Point, descend
+from jaxelm.linalg.products import matmul, nonzero
+
+Params = dict[str, Array]
+
+# Centres that move more slowly than widths stay spread over the rows.
+_CENTER_PACE = 0.4
+# Draws each unit's own widths back towards the shared ones, with less force the more rows.
+_PULL = 0.5
+_PENALTY_RATE = 0.2
+# The penalty's prior, in natural logarithms, which matters when few rows are held out.
+_PENALTY_SPREAD = 3.0
+_CLASSIFIER_START_PENALTY = 1.0
+_CHECK_EVERY = 20
+_READOUT_PACE = 2.0
+_GAIN = 1.0
+_RULE_PACE = 0.1
+_TOL = 3.0
+
+
+class Units(NamedTuple):
+    """Gaussian units with a width for each input. One that is not `present` only pads a stack."""
+
+    centers: Array
+    log_widths: Array
+    present: Array
+
+
+class Member(NamedTuple):
+    """A network. `coef` has a row for each input and then for each unit."""
+
+    units: Units
+    coef: Array
+    intercept: Array
+    alpha: Array
+
+
+class Task(NamedTuple):
+    """What a member learns from.
+
+    Attributes:
+        draw: maps a step's number to its batch.
+        held_out: rows that no batch holds. They steer the penalty and choose the step to keep.
+        rows: all of the rows.
+        optimizer: a built optimiser.
+        steps: how many steps to take.
+    """
+
+    draw: Callable[[Array], Rows]
+    held_out: Rows
+    rows: Rows
+    optimizer: optax.GradientTransformation
+    steps: int
+
+
+def train_regressor(start: Units, task: Task, alpha: Array, relief: float | None) -> Descent:
+    """Variable projection: the readout is solved at every step, and only the units are trained.
+
+    The penalty starts at `alpha` and follows the held-out error, unless `relief` is `None`.
+    Averaging removes variance too, so it aims for the best penalty divided by `1 + relief`.
+    """
+    count, held_out = effective_rows(task.rows), task.held_out
+
+    # One vector compiles sooner than four arrays, and steps faster.
+    unmoved, unravel = ravel_pytree(_unmoved(start))
+
+    def objective(both: tuple[Array, Array], step: Array) -> Point:
+        (flat, log_ratio), batch = both, task.draw(step)
+        relative = alpha * jnp.exp(log_ratio) / jnp.minimum(count, len(batch.weights))
+        columns, pull_back = jax.vjp(lambda f: _columns(_moved(start, unravel(f)), batch.x), flat)
+        coef, intercept, factor = _ridge_on(columns, batch, relative)
+
+        def loss(columns: Array, flat: Array) -> Array:
+            errors = batch.targets.T - matmul(coef.T, columns) - intercept[:, None]
+            error = (batch.weights[None] * errors**2).sum() + relative * (coef**2).sum()
+            return error / len(intercept) * _pull(unravel(flat), count)
+
+        # The loss is stationary in a solved readout, so the gradient need not pass through it.
+        value, (by_columns, direct) = jax.value_and_grad(loss, (0, 1))(columns, flat)
+
+        unseen = _columns(_moved(start, unravel(flat)), held_out.x)
+        errors = held_out.targets.T - matmul(coef.T, unseen) - intercept[:, None]
+        score, change = (held_out.weights[None] * errors**2).sum(), 0 * log_ratio
+        if relief is not None:
+            growth = matmul(relative * cho_solve((factor, True), coef).T, unseen)
+            change = _penalty_step(log_ratio, errors, growth, score, held_out, relief)
+        gradient = direct + pull_back(by_columns)[0]
+        return Point(value, (gradient, change), both, _favour_late(score, step, task))
+
+    run = descend(objective, (unmoved, 0 * alpha), _first_of_pair(task.optimizer), task.steps)
+    flat, log_ratio = run.answer
+    member = _solve_on(task.rows, _moved(start, unravel(flat)), alpha * jnp.exp(log_ratio))
+    return run._replace(answer=member)
+
+
+def train_classifier(start: Units, task: Task, alpha: Array, sample: Rows) -> Descent:
+    """Cross-entropy in units and readout alike, from a least-squares readout on `sample`."""
+    count, held_out = effective_rows(task.rows), task.held_out
+    relative = _CLASSIFIER_START_PENALTY / effective_rows(sample)
+    units, inputs = start.centers.shape
+    pace = jnp.where(jnp.arange(inputs + units) < inputs, _RULE_PACE, _READOUT_PACE)
+    pace = pace.astype(count.dtype)[:, None]
+    coef, intercept, _ = _ridge_on(pace * _columns(start, sample.x), sample, relative)
+
+    # Near even odds, a logit moves by the number of classes for each unit of probability.
+    readout = optax.tree.scale(_GAIN * len(intercept), {"coef": coef, "intercept": intercept})
+    initial, unravel = ravel_pytree(_unmoved(start) | readout)
+
+    def network(flat: Array) -> Member:
+        params = unravel(flat)
+        return Member(_moved(start, params), pace * params["coef"], params["intercept"], alpha)
+
+    def log_odds(member: Member, x: Inputs) -> Array:
+        logits = matmul(member.coef.T, _columns(member.units, x)) + member.intercept[:, None]
+        return jax.nn.log_softmax(logits, axis=0)
+
+    def loss(flat: Array, batch: Rows) -> Array:
+        member = network(flat)
+        error = -(batch.weights[None] * batch.targets.T * log_odds(member, batch.x)).sum()
+        penalty = (alpha.reshape(1, -1) * member.coef**2).sum() / count
+        return (error + penalty) * _pull(unravel(flat), count)
+
+    def objective(flat: Array, step: Array) -> Point:
+        # The Brier score: cross-entropy would stop at the first few confident mistakes.
+        def check() -> Array:
+            errors = jnp.exp(log_odds(network(flat), held_out.x)) - held_out.targets.T
+            return _favour_late((held_out.weights[None] * errors**2).sum(), step, task)
+
+        due = ((task.steps - step) % _CHECK_EVERY == 0) | (step == 0)
+        score = lax.cond(due, check, lambda: jnp.array(jnp.inf, count.dtype))
+        return Point(*jax.value_and_grad(loss)(flat, task.draw(step)), flat, score)
+
+    run = descend(objective, initial, task.optimizer, task.steps)
+    return run._replace(answer=network(run.answer))
+
+
+def effective_rows(rows: Rows) -> Array:
+    """How many equal rows the weighted ones are worth, and at least one."""
+    return 1 / nonzero(jnp.square(rows.weights).sum())
+
+
+def _unmoved(start: Units) -> Params:
+    """Changes to the centres, and to the log widths by input, by unit and by both."""
+    zeros = jnp.zeros_like(start.centers)
+    return {"centers": zeros, "by_input": zeros[:1], "by_unit": zeros[:, :1], "by_both": zeros}
+
+
+def _moved(start: Units, params: Params) -> Units:
+    return start._replace(
+        centers=start.centers + _CENTER_PACE * params["centers"],
+        log_widths=start.log_widths + params["by_input"] + params["by_unit"] + params["by_both"],
+    )
+
+
+def _pull(params: Params, count: Array) -> Array:
+    """A factor on the loss, so that the pull is weak where there is little noise."""
+    return 1 + _PULL * ((params["by_unit"] ** 2).sum() + (params["by_both"] ** 2).sum()) / count
+
+
+def _penalty_step(
+    log_ratio: Array, errors: Array, growth: Array, score: Array, held_out: Rows, relief: float
+) -> Array:
+    """A bounded Newton step in the penalty's logarithm, with which `errors` grow by `growth`."""
+    growth -= matmul(growth, held_out.weights)[:, None]  # The intercept takes up their mean.
+    weighted = held_out.weights[None] * growth / nonzero(score)
+    prior = 1 / (_PENALTY_SPREAD**2 * effective_rows(held_out))
+    slope = (weighted * (errors + relief * growth)).sum() + prior * log_ratio
+    return -_PENALTY_RATE * jnp.tanh(slope / ((1 + relief) * (weighted * growth).sum() + prior))
+
+
+def _favour_late(score: Array, step: Array, task: Task) -> Array:
+    """An earlier step is kept only if it is better by more than the held-out rows' own noise."""
+    remaining = (1 - step / max(task.steps, 1)).astype(score.dtype)
+    score += jnp.finfo(score.dtype).eps ** 2  # With no rows held out, the last step wins.
+    return score * (1 + _TOL * remaining / jnp.sqrt(effective_rows(task.held_out)))
+
+
+def _columns(units: Units, x: Inputs, exact: bool = False) -> Array:
+    """The features, transposed. `exact` gives the numbers of `predict` for narrow units too."""
+    warped, plain = jnp.split(x.value, 2, axis=1)
+    if exact:
+        values = jnp.exp(-squared_distances(warped, units.centers, units.log_widths).T / 2)
+    else:
+        values = gaussian_columns(warped, units.centers, units.log_widths)
+    return jnp.concatenate([plain.T, jnp.where(units.present[:, None], values, 0)])
+
+
+def _ridge_on(columns: Array, rows: Rows, alpha: Array) -> tuple[Array, Array, Array]:
+    columns = jnp.concatenate([columns, rows.targets.T])
+    mean = matmul(columns, rows.weights)
+    return _ridge(mean, _scatter(columns, mean, rows.weights), rows.targets.shape[1], alpha)
+
+
+def _scatter(columns: Array, mean: Array, weights: Array) -> Array:
+    centred = (columns - mean[:, None]) * jnp.where(weights > 0, nonzero(weights) ** 0.5, 0)[None]
+    return matmul(centred, centred.T)
+
+
+def _ridge(mean: Array, scatter: Array, outputs: int, alpha: Array) -> tuple[Array, Array, Array]:
+    """The coefficients, intercept and Cholesky factor, from the moments of features and targets.
+
+    The general solver takes seconds to compile. This penalty is ours to choose, so a floor that
+    stays above rounding makes the normal equations enough.
+    """
+    gram, eps = scatter[:-outputs, :-outputs], jnp.finfo(scatter.dtype).eps
+    floor = 100 * eps * (jnp.diag(gram) + 1e-3)
+    factor = lax.linalg.cholesky(gram + jnp.diag(alpha + floor), symmetrize_input=False)
+    coef = cho_solve((factor, True), scatter[:-outputs, -outputs:])
+    return coef, mean[-outputs:] - matmul(mean[:-outputs], coef), factor
+
+
+def _solve_on(rows: Rows, units: Units, alpha: Array) -> Member:
+    """The network of these units, with its readout solved on any number of rows."""
+    size = chunk_rows(len(units.centers), least=2048)
+
+    def total(term: Callable[[Array, Array], Array]) -> Array:
+        def of_chunk(chunk: Any, weights: Array) -> Array:
+            return term(jnp.vstack([_columns(units, chunk[0], exact=True), chunk[1].T]), weights)
+
+        return sum_chunks(of_chunk, rows[:2], rows.weights, size)
+
+    mean = total(matmul)
+    scatter = total(lambda columns, weights: _scatter(columns, mean, weights))
+    coef, intercept, _ = _ridge(mean, scatter, rows.targets.shape[1], alpha / effective_rows(rows))
+    return Member(units, coef, intercept, alpha)
+
+
+def _first_of_pair(optimizer: Any) -> optax.GradientTransformation:
+    """The optimiser moves the first of two parameters. The second's gradient is its step."""
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def update(gradient: Any, state: Any, params: Any, *, value_fn: Any, **extra: Any) -> Any:
+        extra |= {"grad": gradient[0], "value_fn": lambda first: value_fn((first, params[1]))}
+        updates, state = optimizer.update(gradient[0], state, params[0], **extra)
+        return (updates, gradient[1]), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: optimizer.init(params[0]), update)
