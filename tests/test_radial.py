@@ -165,3 +165,10 @@ def test_kmeans_answers_traced_bad_input_with_nan(key):
 def test_misuse_is_refused(key, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(key)
+
+
+def test_the_thin_plate_kernel_is_exact_in_float64(x64):
+    q = np.logspace(-100, 100, 999)
+    values, slopes = jax.vmap(jax.value_and_grad(KERNELS["thin_plate_spline"]))(q)
+    np.testing.assert_allclose(values / q, np.log(q) / 2, rtol=1e-15, atol=3e-16)
+    np.testing.assert_allclose(slopes, (np.log(q) + 1) / 2, rtol=1e-14)

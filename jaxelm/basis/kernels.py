@@ -1,5 +1,7 @@
 """Radial profiles, each a function of `q`, the squared distance in widths."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -10,6 +12,16 @@ from jaxelm import checks
 from jaxelm.linalg.products import nonzero, safe_sqrt
 
 Kernel = str | Callable[[Array], Array]
+
+
+def _log(q: Array) -> Array:
+    """The logarithm. XLA's own is not vectorised in float64, so this sums a series there."""
+    if q.dtype != jnp.float64:
+        return jnp.log(q)
+    mantissa, exponent = jnp.frexp(q)
+    s = (mantissa - 0.5**0.5) / (mantissa + 0.5**0.5)
+    half = functools.reduce(lambda total, odd: total * (s * s) + 1 / odd, range(21, 0, -2), 0 * s)
+    return 2 * s * half + (exponent.astype(q.dtype) - 0.5) * math.log(2)
 
 
 def _matern32(q: Array) -> Array:
@@ -34,7 +46,7 @@ KERNELS: dict[str, Callable[[Array], Array]] = {
     "inverse_multiquadric": lambda q: 1 / jnp.sqrt(1 + q),
     "multiquadric": lambda q: -jnp.sqrt(1 + q),
     "linear": lambda q: -safe_sqrt(q),
-    "thin_plate_spline": lambda q: q * jnp.log(nonzero(q)) / 2,
+    "thin_plate_spline": lambda q: q * _log(nonzero(q)) / 2,
     "cubic": lambda q: q * safe_sqrt(q),
     "quintic": lambda q: -q * q * safe_sqrt(q),
     "matern12": lambda q: jnp.exp(-safe_sqrt(q)),
