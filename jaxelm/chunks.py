@@ -52,7 +52,9 @@ def fold_chunks(
     lanes = device_count(rows)
     if lanes == 1:
         return _fold(step, start, rows, weights, size)
-    totals = jax.vmap(lambda *own: _fold(step, start, *own, size))(*_deal(rows, weights, lanes))
+    totals = jax.vmap(lambda own: _fold(step, start, own[0], own[1], size))(
+        _deal(rows, weights, lanes)
+    )
     return lax.scan(lambda total, part: (merge(total, part), None), start, totals)[0]
 
 
@@ -61,7 +63,7 @@ def sum_chunks(term: Callable[[Any, Array], Total], rows: Any, weights: Array, s
     lanes = device_count(rows)
     if lanes == 1:
         return _sum(term, rows, weights, size)
-    totals = jax.vmap(lambda *own: _sum(term, *own, size))(*_deal(rows, weights, lanes))
+    totals = jax.vmap(lambda own: _sum(term, own[0], own[1], size))(_deal(rows, weights, lanes))
     return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), totals)
 
 
@@ -155,5 +157,5 @@ def _split(rows: Any, parts: int, padding: str = "edge") -> Any:
     return jax.tree.map(split, rows)
 
 
-def _unsplit(parts: Total, count: int) -> Total:
+def _unsplit(parts: Total, count: Any) -> Total:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], parts)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec, reshard
 def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
     """`body`, with the explicit mesh axes of its arguments left to the compiler.
 
-    The library's code then needs no sharding annotations. A result with one row for each row of a
-    split argument is split likewise, and all other results are replicated.
+    The library's code then needs no sharding annotations. An array with one row for each row of a
+    split argument comes back split likewise. Records, such as models, come back replicated.
     """
 
     @functools.wraps(body)
@@ -28,14 +29,14 @@ def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
         def enter(leaf: Any) -> Any:
             return reshard(leaf, PartitionSpec()) if isinstance(leaf, jax.Array) else leaf
 
-        def leave(leaf: Any) -> Any:
-            spec = PartitionSpec(*splits.get(jax.typeof(leaf).shape[:1], ()))
-            return reshard(leaf, NamedSharding(explicit, spec))
+        def leave(part: Any) -> Any:
+            split = () if is_dataclass(part) else splits.get(jax.typeof(part).shape[:1], ())
+            return reshard(part, NamedSharding(explicit, PartitionSpec(*split)))
 
         with jax.sharding.use_abstract_mesh(automatic):
             args, kwargs = jax.tree.map(enter, (args, kwargs))
             result = body(*args, **kwargs)
-        return jax.tree.map(leave, result)
+        return jax.tree.map(leave, result, is_leaf=is_dataclass)
 
     return wrapped
 

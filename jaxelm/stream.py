@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxelm import checks, stream_state
 from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.data import Data, Inputs, as_data
-from jaxelm.least_squares import FitInfo, check_memory, check_penalty, solve_each
+from jaxelm.least_squares import FitInfo, check_penalty, solve_each
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
 from jaxelm.readout import as_model
@@ -23,6 +23,8 @@ from jaxelm.transforms import cast, compiled, float_type
 __all__ = ["State", "fit", "init", "merge", "solve", "update"]
 
 _BATCH_BYTES = 2**24
+# The units × units arrays in memory at once, during an update or a solve.
+_SQUARES_HELD = 40
 
 
 def init(
@@ -33,10 +35,11 @@ def init(
     `classes` and `max_bytes` are as in `jaxelm.fit`.
     """
     x, y = checks.as_array("x", x), checks.as_array("y", y)
-    blank = (np.zeros((0, *part.shape[1:])[: part.ndim], part.dtype) for part in (x, y))
-    data = as_data(*blank, classes=classes, allow_empty=True)
+    x, y = (np.zeros((0, *part.shape[1:])[: part.ndim], part.dtype) for part in (x, y))
+    data = as_data(x, y, classes=classes, allow_empty=True)
     units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
-    check_memory(units, units, data.output_shape, dtype, Penalty(None), max_bytes // 2)
+    needed = _SQUARES_HELD * (units + sum(data.output_shape)) ** 2 * dtype.itemsize
+    checks.memory(f"A stream with {units:,} units", needed, max_bytes, "Use fewer units")
     return stream_state.empty(basis, data.x.value.shape[1], data.output_shape, data.classes, dtype)
 
 
@@ -210,17 +213,16 @@ def _is_spread(array: Any) -> bool:
 
 def _pieces(data: Data, block: int, dtype: Any) -> Iterator[Data]:
     """The rows in one dtype and four sizes. Weight zero pads a piece that is a quarter full."""
-    (value, remainder), count, start = data.x, len(data.y), 0
-    remainder = np.broadcast_to(0, value.shape) if remainder is None else remainder
+    count, start = len(data.y), 0
+    remainder: Any = data.x.remainder
+    remainder = np.broadcast_to(0, data.x.value.shape) if remainder is None else remainder
     weights = np.broadcast_to(1, count) if data.weights is None else data.weights
+    columns = data.x.value, remainder, data.y, weights
     while start < count:
-        sizes = (1, 16, stream_state.WAITING_ROWS, block)
+        sizes = 1, 16, stream_state.WAITING_ROWS, block
         size = max(size for size in sizes if size <= 4 * (count - start))
-        parts = [
-            _padded(a[start : start + size], size, dtype)
-            for a in (value, remainder, data.y, weights)
-        ]
-        yield Data(Inputs(*parts[:2]), *parts[2:], data.classes)  # type: ignore[call-arg]
+        x, lost, y, kept = (_padded(part[start : start + size], size, dtype) for part in columns)
+        yield Data(Inputs(x, lost), y, kept, data.classes)
         start += size
 
 

@@ -17,8 +17,8 @@ from jaxelm.transforms import all_finite, any_member, compiled, select
 
 # Rounding grows with the number of additions to one factor: 8,192 of them lose two digits.
 # So each level takes only so many before it is emptied into the next, like the digits of a count.
-LEVELS = 3
-_ADDITIONS = 64
+_LEVELS = 4
+_ADDITIONS = 16
 _SAMPLE_ROWS = 4096
 WAITING_ROWS = 256
 
@@ -83,7 +83,7 @@ def empty(
         basis=basis,
         classes=classes,
         output_shape=output_shape,
-        levels=jax.tree.map(lambda part: jnp.stack([part] * LEVELS), Moments.empty(width, dtype)),
+        levels=jax.tree.map(lambda part: jnp.stack([part] * _LEVELS), Moments.empty(width, dtype)),
         additions=zero,
         reservoir=classes and Reservoir(rows(_SAMPLE_ROWS), jnp.zeros((), dtype)),  # type: ignore[arg-type]
         fade=jnp.ones((), dtype),
@@ -115,8 +115,8 @@ def take(state: State, data: Data, forget: Array) -> State:
         state = select(valid & finite, _add(_faded(state, fade), digest), state)
     else:
         finite = all_finite(jnp.where(weights[:, None] > 0, evaluate(state.basis, x), 0))
-        count, fade = select(valid & finite, (arrivals[-1], fade), (0, 1))
-        state = _faded(_make_room(state, count), fade)
+        count = jnp.where(valid & finite, arrivals[-1], 0)
+        state = _faded(_make_room(state, count), jnp.where(valid & finite, fade, 1))
         slots = jnp.where((weights > 0) & (count > 0), state.filled + arrivals - 1, 2**30)
         waiting, memory = jax.tree.map(
             lambda old, new: old.at[slots].set(new, mode="drop"),
