@@ -24,7 +24,7 @@ __all__ = ["State", "fit", "init", "merge", "solve", "update"]
 
 _BATCH_BYTES = 2**24
 # The units × units arrays in memory at once, during an update or a solve.
-_SQUARES_HELD = 40
+_SQUARES_HELD = 24
 
 
 def init(

@@ -24,7 +24,8 @@ def export(predict, model):
 
 
 @pytest.mark.parametrize(
-    ("name", "predict"), [("v1_bases", je.predict), ("v1_votes", je.predict_proba)]
+    ("name", "predict"),
+    [("v1_bases", je.predict), ("v1_rbf", je.predict), ("v1_votes", je.predict_proba)],
 )
 def test_every_basis_exports_with_symbolic_rows(name, predict):
     exported = export(predict, fixture(name))

@@ -19,6 +19,7 @@ import safetensors.numpy
 
 import jaxelm as je
 from jaxelm import description, storage
+from jaxelm.basis.scaling import Scaler
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -26,6 +27,7 @@ X = np.float32(EXPECTED["x"])
 CUSTOM = {"first": lambda row: jnp.cos(row[0])}
 PREDICTIONS = {
     "v1_bases": lambda model: je.predict(model, X),
+    "v1_rbf": lambda model: je.predict(model, X),
     "v1_votes": lambda model: je.predict_proba(model, X),
     "v1_sweep": jax.vmap(lambda model: je.predict_proba(model, X)),
     "v1_stream": lambda state: je.predict_proba(je.stream.solve(state, alpha=0.1)[0], X),
@@ -60,7 +62,7 @@ def test_version_1_files_still_predict_and_round_trip(name, path):
 def test_every_built_in_basis_has_a_name_and_a_fixture():
     for module in pkgutil.walk_packages(je.__path__, "jaxelm."):
         importlib.import_module(module.name)
-    found = [je.basis.Basis]
+    found = [je.basis.Basis, Scaler]
     for kind in found:
         found += [sub for sub in kind.__subclasses__() if sub.__module__.startswith("jaxelm.")]
     assert {kind for kind in found if not inspect.isabstract(kind)} <= {*description.KINDS.values()}

@@ -1,6 +1,9 @@
 """Streams against float64 ridge regression on the same features."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -254,6 +257,13 @@ def test_one_call_from_disk_or_from_batches(tmp_path, capsys, monkeypatch):
     assert "6000 rows" in capsys.readouterr().err
     for model in mapped, batched:
         assert distance(je.predict(model, x), expected) < 2e-4
+
+
+@pytest.mark.examples
+def test_protein_resumes_in_a_new_process(data_folder, tmp_path):
+    script = Path(__file__).parents[1] / "examples" / "stream_protein.py"
+    printed = subprocess.check_output([sys.executable, script, tmp_path], text=True)
+    assert "after 45,730 rows" in printed and float(printed.split()[-1]) < 1e-3
 
 
 def test_misuse():
