@@ -10,7 +10,7 @@ from jax import Array
 from jaxelm.basis.base import STATIC, Basis, check_basis, count_units, evaluate
 from jaxelm.chunks import chunk_rows, map_chunks
 from jaxelm.data import Inputs, as_inputs
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import thin_matmul
 from jaxelm.transforms import cast, compiled, float_type
 
 
@@ -68,7 +68,9 @@ def outputs(model: Model, x: Inputs) -> Array:
             f"coef has shape {coef.shape}; expected one row for each of the basis's "
             f"{values.shape[1]} units. For a stack of models, use jax.vmap."
         )
-    return matmul(values.astype(coef.dtype), coef) + jnp.expand_dims(intercept, 0)
+    # This way round, neither layout of the features has to be transposed.
+    sums = thin_matmul(coef.reshape(len(coef), -1).T, values.astype(coef.dtype).T).T
+    return sums.reshape(values.shape[0], *intercept.shape) + jnp.expand_dims(intercept, 0)
 
 
 def check_model(model: Any) -> Model:

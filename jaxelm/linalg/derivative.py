@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxelm.chunks import chunk_rows, sum_chunks
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.products import matmul, nonzero, norm, thin_matmul
 from jaxelm.linalg.solution import Penalty, Solution
 
 # The coefficients, and the intercept of the centred problem.
@@ -59,7 +59,7 @@ def _root_jvp(intercept: bool, primals: Any, tangents: Any) -> tuple[Unknowns, U
         step = step if inverse.span is None else step + beyond_span * inverse.unseen(side[:-1])
         return jnp.vstack([step, side[-1] / solution.total if intercept else side[-1]])
 
-    side, reach = _jvp(lambda inputs: descent(*inputs, unknowns, dual), primals[1], tangents[1])
+    side, reach = sparse_jvp(lambda p: descent(p[0], p[1], unknowns, dual), primals[1], tangents[1])
     # One array, because JAX cannot transpose this solve when part of its side is constant.
     change = lax.custom_linear_solve(curvature, jnp.vstack(side), invert, symmetric=True)
     coef, level = change[:-1], change[-1]
@@ -75,15 +75,16 @@ def _moments(problem: Problem, means: Unknowns, at: Unknowns, dual: Any) -> Any:
     """`HᵀWr` and `1ᵀWr` for the residuals `r` at `at`, and `HᵀWλ` with `λ` held constant."""
 
     def term(pairs: Any, weights: Array) -> Any:
-        matrix = problem.expand(pairs[0]).astype(weights.dtype)
+        columns = problem.expand(pairs[0]).astype(weights.dtype).T
         # Only a row of weight zero can be other than finite here.
-        matrix = jnp.where(jnp.isfinite(matrix), matrix - means[0][None], 0)
-        residuals = (pairs[1] - means[1][None]) - at[1][None] - matmul(matrix, at[0])
-        pull, total = (matmul(m, weights[:, None] * residuals) for m in (matrix.T, 1 + 0 * weights))
+        columns = jnp.where(jnp.isfinite(columns), columns - means[0][:, None], 0)
+        residuals = (pairs[1] - means[1][None] - at[1][None]).T - thin_matmul(at[0].T, columns)
+        weighted = weights[None] * residuals
+        pull, total = thin_matmul(weighted, columns.T).T, weighted.sum(axis=1)
         if dual is None:
             return pull, total, None
-        multipliers = lax.stop_gradient(matmul(matrix, dual[0]) + dual[1] * residuals)
-        return pull, total, matmul(matrix.T, weights[:, None] * multipliers)
+        multipliers = lax.stop_gradient(thin_matmul(dual[0].T, columns) + dual[1].T * residuals)
+        return pull, total, thin_matmul(weights[None] * multipliers, columns.T).T
 
     return sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width, least=256))
 
@@ -122,7 +123,7 @@ def _first_order_only_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _first_order_only(*primals), poison * tangents[1].sum()
 
 
-def _jvp(function: Any, primal: Any, tangent: Any) -> Any:
+def sparse_jvp(function: Any, primal: Any, tangent: Any) -> Any:
     """The tangent of `function`, with no work spent on the leaves that do not move."""
     leaves, structure = jax.tree.flatten(primal)
     moving = {

@@ -14,6 +14,13 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def thin_matmul(few: Array, large: Array) -> Array:
+    """`few @ large`. XLA's loop for a single row is five times slower than its product with two."""
+    if len(few) > 1:
+        return matmul(few, large)
+    return matmul(jnp.pad(few, ((0, 1), (0, 0))), large)[:1]
+
+
 def gram_blocks(*parts: Array) -> list[list[Array]]:
     """The lower blocks of the parts' joint Gram matrix: XLA has no symmetric product of its own.
 

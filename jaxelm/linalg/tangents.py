@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.linalg.derivative import _jvp
+from jaxelm.linalg.derivative import sparse_jvp
 
 Tree = TypeVar("Tree")
 
@@ -25,7 +25,7 @@ def derived_as(formula: Callable[..., Any], value: Any, inputs: tuple, constants
 @functools.partial(derived_as.defjvp, symbolic_zeros=True)
 def _derived_as_jvp(formula: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     _, inputs, constants = primals
-    change = _jvp(lambda moving: formula(*moving, *constants), inputs, tangents[1])
+    change = sparse_jvp(lambda moving: formula(*moving, *constants), inputs, tangents[1])
     return derived_as(formula, *primals), change
 
 

@@ -80,10 +80,14 @@ def _summarise(problem: Problem, shift: Array, scale: Array | None, frame: Array
 
     def term(pairs: Any, weights: Array) -> list[list[Array]]:
         parts = problem.parts(pairs, jnp.sqrt(weights), shift)
-        return gram_blocks(*(parts if whiten is None else whiten(*parts)))
+        first, *others = parts if whiten is None else whiten(*parts)
+        # The targets go in front, with the other narrow part: alone, each would be a slow product.
+        return gram_blocks(jnp.concatenate([*others[1:], first]), *others[:1])
 
-    size = chunk_rows(width, least=1024)
+    size = chunk_rows(2 * width, least=1024)
     gram = join_gram(sum_chunks(term, problem.pairs, problem.weights, size))
+    if frame is None or len(frame) < width:
+        gram = jnp.roll(gram, -problem.targets.shape[1], axis=(0, 1))
     # Rounding errors of the running sum add up like a random walk.
     noise = jnp.finfo(dtype).eps * (1 + math.sqrt(len(problem.weights) / size) / 6)
     spread = jnp.sqrt(jnp.diagonal(gram))
