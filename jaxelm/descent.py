@@ -14,6 +14,7 @@ from jaxelm.transforms import all_finite, any_member, select
 
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
 
+_BUILT = optax.GradientTransformation, optax.MultiSteps
 # Keeps the derivative of Adam's square root finite, and is far too small to change a step.
 _EPS_ROOT = 1e-30
 _FAR_ABOVE = 10
@@ -67,7 +68,7 @@ class _Progress(NamedTuple):
 
 def check_optimizer(optimizer: Any, learning_rate: Any) -> Any:
     """Checks a built optimiser, or a function that builds one, and gives the learning rate."""
-    if isinstance(optimizer, optax.GradientTransformation):
+    if isinstance(optimizer, _BUILT):
         if learning_rate is not None:
             raise ValueError(
                 "learning_rate came with a built optimiser, which has its own. Pass "
@@ -78,6 +79,10 @@ def check_optimizer(optimizer: Any, learning_rate: Any) -> Any:
         raise TypeError(
             f"optimizer is {optimizer!r}; expected an optax optimiser such as optax.adam(1e-2), "
             "or optax.adam with learning_rate."
+        )
+    if callable(learning_rate):
+        raise TypeError(
+            "learning_rate is a schedule; expected a number. Pass optimizer=optax.adam(schedule)."
         )
     if learning_rate is not None:
         return checks.scalar("learning_rate", checks.non_negative("learning_rate", learning_rate))
@@ -92,7 +97,7 @@ def check_optimizer(optimizer: Any, learning_rate: Any) -> Any:
 
 def build_optimizer(optimizer: Optimizer, learning_rate: Any) -> optax.GradientTransformation:
     """The optimiser that a checked pair of arguments stands for."""
-    if isinstance(optimizer, optax.GradientTransformation):
+    if isinstance(optimizer, _BUILT):
         return optimizer
     root = inspect.signature(optimizer).parameters.get("eps_root")
     options = {"eps_root": _EPS_ROOT} if root and root.default == 0 else {}

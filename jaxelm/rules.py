@@ -15,7 +15,7 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.data import Data, Inputs, as_data, as_inputs
 from jaxelm.descent import Optimizer, annealed_adam, check_optimizer
 from jaxelm.least_squares import check_penalty
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model, predict, predict_proba
 from jaxelm.objective import shared_rows
@@ -49,7 +49,7 @@ def fit_rule(
 
     The first stage is `fit` on `basis.linear(x)`, or `fit_softmax` for a classifier. The units
     then start, one by one, where they explain most of its residuals, and are trained with a width
-    for each input.
+    for each input. Several outputs have an equal say, whatever their units.
 
     Args:
         key: a JAX random key.
@@ -58,8 +58,8 @@ def fit_rule(
         units: the most exceptions to look for.
         mode: `"joint"` trains the rule with the units, which frees it from the exceptions' pull.
             `"staged"` keeps the first stage's rule bit for bit, whatever the optimiser.
-        alpha: the penalty of both stages. `None` chooses each by generalised cross-validation;
-            for a classifier it is 0.1. `info.alpha` is the second stage's.
+        alpha: the penalty. `None` chooses one for the rule and one for the units, `info.alpha`,
+            by generalised cross-validation; for a classifier it is 0.1.
         weights: one per row.
         classes: makes a softmax classifier over the labels `0 … classes − 1`.
         optimizer: as in `train`. `None` is Adam, at a rate that rises and then falls to zero.
@@ -82,16 +82,18 @@ def fit_rule(
     solve: Any = fit if classes is None else fit_softmax
     inputs = linear(data.x, weights=weights)
     first, first_info = solve(inputs, data.x, y, alpha=alpha, weights=weights, classes=classes)
-    start, alpha = _add_exceptions(key, first, data, alpha, units=units, staged=staged)
+    chosen = first_info.alpha if alpha is None else None
+    start, penalty = _add_exceptions(key, first, data, alpha, chosen, units=units, staged=staged)
     model, info = train_model(
         start,
         data,
-        Penalty(alpha),
+        penalty,
         learning_rate,
         optimizer=optimizer,
         steps=steps,
         frozen=check_freeze(start, "rule" if staged else ()),
         keep_best=True,
+        balanced=True,
     )
     return model, replace(info, status=combine(first_info.status, info.status))
 
@@ -117,14 +119,21 @@ def _default_optimizer(steps: int) -> Optimizer:
 
 @compiled("units", "staged")
 def _add_exceptions(
-    key: Array, first: Model, data: Data, alpha: Array | None, units: int, staged: bool
-) -> tuple[Model, Array]:
-    """The rule with units fitted in closed form to its residuals, and that fit's penalty."""
+    key: Array,
+    first: Model,
+    data: Data,
+    alpha: Array | None,
+    rule_alpha: Array | None,
+    units: int,
+    staged: bool,
+) -> tuple[Model, Penalty]:
+    """The rule with units fitted in closed form to its residuals, and the penalty to train with."""
     inputs: Any = cast(first.basis, first.coef.dtype)
     x, targets, shares = shared_rows(data, first.coef.dtype)[0]
     fitted = (predict if data.classes is None else predict_proba)(first, x)
     residuals, z = targets.reshape(fitted.shape) - fitted, inputs.scaler(x)
-    rows, widths = pursue(key, z, residuals.reshape(targets.shape), shares, units, not staged)
+    relative = residuals.reshape(targets.shape) / nonzero(jnp.reshape(first.scale, (1, -1)))
+    rows, widths = pursue(key, z, relative, shares, units, not staged)
     radial = Radial(inputs.scaler, z[rows], jnp.log(widths)[:, None] + jnp.zeros_like(z[:1]))
     basis = concat(first.basis, radial)
 
@@ -140,7 +149,12 @@ def _add_exceptions(
         start = replace(
             first, basis=basis, coef=coef, intercept=first.intercept + gain * change.intercept
         )
-    return start, info.alpha
+    if rule_alpha is None:
+        return start, Penalty(info.alpha)
+    # Residuals of pure noise choose a huge penalty, which must not shrink the rule.
+    factors = jnp.ones(len(start.coef), z.dtype)
+    factors = factors.at[: len(first.coef)].set(rule_alpha / nonzero(info.alpha))
+    return start, Penalty(info.alpha, factors)
 
 
 def _check_has_rule(model: Model) -> Model:

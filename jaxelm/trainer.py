@@ -147,7 +147,7 @@ def _as_validation(model: Model, validation: Any) -> Data:
         raise ValueError(f"In validation, {error}") from None
 
 
-@compiled("optimizer", "steps", "frozen", "batch_size", "solve_readout", "keep_best")
+@compiled("optimizer", "steps", "frozen", "batch_size", "solve_readout", "keep_best", "balanced")
 def train_model(
     model: Model,
     data: Data,
@@ -164,8 +164,13 @@ def train_model(
     opt_state: OptState | None = None,
     solve_readout: bool = False,
     keep_best: bool = False,
+    balanced: bool = False,
 ) -> tuple[Model, TrainInfo]:
-    """`train` on checked arguments, for recipes. `keep_best` gives the model of least loss."""
+    """`train` on checked arguments, for recipes.
+
+    `keep_best` gives the model of least loss. `balanced` weights each output's error by the
+    inverse of its variance, so that outputs in different units have an equal say.
+    """
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, penalty, learning_rate = cast((model, penalty, learning_rate), dtype)
     valid = data.rows(dtype).valid & valid_penalty(penalty) & all_finite((model, learning_rate))
@@ -174,7 +179,7 @@ def train_model(
     valid &= True if patience is None else patience > 0
 
     rows, total_weight = shared_rows(data, dtype)
-    frame = _Frame.around(model, rows)
+    frame = _Frame.around(model, rows, balanced)
     inner, rows = frame.model(model), frame.rows(rows)
     held_out = None if validation is None else frame.rows(shared_rows(validation, dtype)[0])
     alpha = jnp.asarray(penalty.alpha)
@@ -226,7 +231,7 @@ def train_model(
 
 @dataclass(frozen=True)
 class _Frame:
-    """Outputs measured from `origin`, in one `unit` for all, which only rescales the loss.
+    """Outputs measured from `origin`, in `unit`s. Equal units only rescale the loss.
 
     `scale` is each output's own size, in which its parameters are measured.
     """
@@ -236,28 +241,28 @@ class _Frame:
     unit: Array
 
     @classmethod
-    def around(cls, model: Model, rows: Rows) -> "_Frame":
+    def around(cls, model: Model, rows: Rows, balanced: bool) -> "_Frame":
         if model.classes is not None:
-            one = jnp.ones((), model.coef.dtype)
-            return cls(0 * one, jnp.asarray(model.scale), one)
+            one = jnp.ones_like(model.intercept, model.coef.dtype)
+            return cls(0 * one, model.scale * one, one)
         scaler = fit_scaler(Inputs(rows.targets), rows.weights)
         # A constant target has no size of its own, so the model's stands in.
         varies = (scaler(Inputs(rows.targets)) != 0).any(axis=0)
         scale = jnp.where(varies, scaler.scale, nonzero(jnp.ravel(model.scale)))
-        shape = model.intercept.shape
-        return cls(scaler.shift.reshape(shape), scale.reshape(shape), norm(scale))
+        unit = scale * len(scale) ** 0.5 if balanced else jnp.full_like(scale, norm(scale))
+        return cls(*(part.reshape(model.intercept.shape) for part in (scaler.shift, scale, unit)))
 
     def model(self, model: Model) -> Model:
-        intercept = (model.intercept - self.origin) / self.unit
-        return replace(
-            model, coef=model.coef / self.unit, intercept=intercept, scale=self.scale / self.unit
-        )
+        coef, intercept = model.coef / self.unit[None], (model.intercept - self.origin) / self.unit
+        return replace(model, coef=coef, intercept=intercept, scale=self.scale / self.unit)
 
     def rows(self, rows: Rows) -> Rows:
-        return rows._replace(targets=(rows.targets - self.origin.reshape(1, -1)) / self.unit)
+        origin, unit = self.origin.reshape(1, -1), self.unit.reshape(1, -1)
+        return rows._replace(targets=(rows.targets - origin) / unit)
 
     def loss(self, value: Array) -> Array:
-        return value * self.unit * self.unit
+        unit = norm(self.unit.ravel()) / self.unit.size**0.5
+        return value * unit * unit
 
 
 def _loss_and_gradient(

@@ -17,7 +17,7 @@ def network(rng, inputs, outputs, classes=None, widths=(0.8, 2)):
     return je.Model(basis, coef, intercept, 1.0, classes), x
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "classes"), [(2, 2, None), (5, 1, None), (5, 3, 3)])
+@pytest.mark.parametrize(("inputs", "outputs", "classes"), [(2, 2, None), (5, 12, None), (5, 3, 3)])
 def test_gradients_are_the_textbooks_update_rules(x64, rng, inputs, outputs, classes):
     model, x = network(rng, inputs, outputs, classes)
     y = rng.integers(3, size=30) if classes else rng.normal(size=(30, outputs))

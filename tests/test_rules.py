@@ -63,11 +63,25 @@ def test_units_and_origin_do_not_matter_and_compile_nothing(key, no_compilation)
     np.testing.assert_allclose(je.rule(model)[0] * np.array([1e-20, 1e-7]), SLOPE, atol=0.02)
 
 
+def test_outputs_in_different_units_have_an_equal_say(key):
+    places = np.array([[-0.5, 0.5], [0.5, 0.2]])
+    bumps, units = np.exp(-cdist(X, places, "sqeuclidean") / 0.02), np.array([1e-6, 1e6])
+    model, info = je.fit_rule(key, X, (X + bumps) * units, units=2, alpha=1e-3)
+    assert info.ok
+    np.testing.assert_allclose(np.asarray(je.predict(model, X)) / units, X + bumps, atol=0.01)
+
+
 @pytest.mark.parametrize("slope", [0 * SLOPE, SLOPE])
 def test_a_rule_with_no_exceptions_stays_exact(key, slope):
     model, info = je.fit_rule(key, X, X @ slope + 7, units=6)
     assert info.ok
     np.testing.assert_allclose(je.predict(model, X), X @ slope + 7, atol=1e-3)
+
+
+def test_noise_alone_does_not_shrink_the_rule(key):
+    model, info = je.fit_rule(key, X, X @ SLOPE + Y - TRUTH, units=6)
+    assert info.ok
+    np.testing.assert_allclose(je.rule(model)[0], SLOPE, atol=0.02)
 
 
 def test_a_sweep_ignores_rows_of_weight_zero_and_flags_members_alone(key):

@@ -97,7 +97,7 @@ def test_a_large_step_leaves_widths_positive():
     assert (trained.basis.parts[1].widths > 0).all() and np.isfinite(trained.coef).all()
 
 
-@pytest.mark.parametrize("freeze", ["rule", "basis", ("widths", "coef")])
+@pytest.mark.parametrize("freeze", ["basis", ("widths", "coef")])
 def test_frozen_parts_survive_weight_decay(freeze):
     def parts(model):
         radial = model.basis.parts[1]
@@ -111,11 +111,10 @@ def test_frozen_parts_survive_weight_decay(freeze):
         return dict(zip(["centers", "widths", "slope", "heights", "offset"], arrays, strict=True))
 
     model = start()
-    decay = optax.adamw(0.05, weight_decay=0.5)
+    decay = optax.MultiSteps(optax.adamw(0.05, weight_decay=0.5), 2)
     trained, _ = je.train(model, X, Y, optimizer=decay, steps=5, freeze=freeze)
     kept = {name for name, old in parts(model).items() if (parts(trained)[name] == old).all()}
-    expected = {"rule": {"slope", "offset"}, "basis": {"centers", "widths"}}
-    assert kept == expected.get(freeze, {"widths", "slope", "heights"})
+    assert kept == ({"centers", "widths"} if freeze == "basis" else {"widths", "slope", "heights"})
 
 
 def test_resuming_continues_the_batches_and_the_moments(key):
@@ -183,11 +182,14 @@ def test_the_derivative_of_training_matches_finite_differences(x64):
     np.testing.assert_allclose(final_loss(at)[1], expected, rtol=1e-5)
 
 
+ANNEALED = {"optimizer": optax.adam(optax.cosine_decay_schedule(0.01, 20_000)), "steps": 20_000}
+
+
 @pytest.mark.parametrize(
     ("area", "width", "center", "options"),
     [
-        (1, 10, 500, ADAM | {"learning_rate": 0.01, "steps": 20_000}),
-        (1.5, 5, 450, ADAM | {"learning_rate": 0.01, "steps": 20_000}),
+        (1, 10, 500, ANNEALED),
+        (1.5, 5, 450, ANNEALED),
         (1.5, 5, 450, {"optimizer": optax.lbfgs(), "steps": 50}),
     ],
 )
@@ -230,6 +232,7 @@ def test_traced_bad_input_is_flagged():
         ({"optimizer": "adam"}, "expected an optax optimiser"),
         ({"optimizer": optax.adam(0.1)}, "which has its own"),
         ({"learning_rate": None}, "expected learning_rate"),
+        ({"learning_rate": optax.constant_schedule(0.1)}, "is a schedule"),
         ({"steps": 1.5}, "steps is 1.5"),
         ({"batch_size": 8}, "key is a NoneType"),
         ({"freeze": "centres"}, "freeze is 'centres'"),

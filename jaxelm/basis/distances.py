@@ -19,7 +19,8 @@ from jaxelm.transforms import any_member
 _FEW_INPUTS = 3
 # The expanded square of a centre this many squared widths from the origin loses ten bits.
 _LARGEST_REACH = 2.0**10
-_FEW_OUTPUTS = 2
+# Each further output costs the fast derivative about as much as its factors plus six columns.
+_MOST_EXTRA_COLUMNS = 100
 
 
 def squared_distances(z: Array, centers: Array, log_widths: Array, exact: bool = False) -> Array:
@@ -52,7 +53,8 @@ def gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> A
 
     def by_product(*operands: Array) -> Array:
         of_rows, of_units = _factors(*operands)
-        sums = _exp_sums if coef.shape[1] <= _FEW_OUTPUTS else _exp_sums.fun
+        extra = (coef.shape[1] - 1) * (of_units.shape[1] + 6)
+        sums = _exp_sums if extra <= _MOST_EXTRA_COLUMNS else _exp_sums.fun
         return sums(of_rows, -of_units / 2, coef)
 
     # What one branch keeps for its derivative, the other must fill with zeros: keep nothing.
