@@ -115,3 +115,21 @@ def test_fit_elm_in_its_scale_and_inputs(rng, key, classes):
         return predict(model, jnp.eye(2))
 
     check_both_modes(outputs, outputs, [1.3, x], [0.7, rng.normal(size=x.shape)], rng)
+
+
+@pytest.mark.parametrize("shape", [(9, 2), (3, 5)])
+def test_a_penalty_for_each_output(rng, shape):
+    x, y = rng.normal(size=shape), rng.normal(size=(shape[0], 2))
+    basis = je.basis.linear(x, standardize=False)
+
+    def reference(y, alphas):
+        pairs = zip(y.T, alphas, strict=True)
+        return np.array([references.ridge(x, *pair, intercept=True)[1] for pair in pairs])
+
+    check_both_modes(
+        lambda y, alphas: je.fit(basis, x, y, alpha=alphas)[0].intercept,
+        reference,
+        [y, np.array([1.0, 2])],
+        [rng.normal(size=y.shape), np.ones(2)],
+        rng,
+    )

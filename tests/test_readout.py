@@ -100,6 +100,24 @@ def test_weights_mean_repeats():
     assert_allclose([model.coef[0], model.intercept], [4 / 3, 1 / 6], rtol=1e-5)
 
 
+def test_repeated_rows_that_the_units_interpolate_predict_as_weights_do(rng, key, dtype):
+    x, y, counts = rng.random((15, 30)), rng.random(15), np.arange(15) % 5
+    basis = je.basis.random(key, x, 24, weights=counts)
+    weighted, _ = je.fit(basis, x, y, weights=counts)
+    repeated, _ = je.fit(basis, x.repeat(counts, axis=0), y.repeat(counts))
+    assert distance(je.predict(repeated, x), je.predict(weighted, x)) < 1e-3
+
+
+def test_the_error_estimate_grows_with_the_folds_of_a_long_qr(rng, key):
+    x = np.float32(rng.normal(size=(250_000, 2)))
+    y, basis = np.sin(3 * x[:, 0]) * x[:, 1], je.basis.random(key, x, 32, scale=0.2)
+    hidden = np.float64(je.features(basis, x))
+    coef, _ = references.ridge(hidden, y, 1e-6, intercept=True)
+    model, info = je.fit(basis, x, y, alpha=1e-6, method="qr")
+    error = np.std(hidden @ (np.float64(model.coef) - coef)) / y.std()
+    assert info.error / 20 < error < 2 * info.error
+
+
 def test_a_cubic_far_from_zero():
     x = np.arange(2000, 2011)
     model, info = je.fit(je.basis.polynomial(x, 3), x, (x - 2005) ** 3, alpha=0)

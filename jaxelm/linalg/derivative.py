@@ -34,7 +34,8 @@ def differentiable(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _root(intercept: bool, solution: Solution, inputs: tuple[Problem, Array]) -> Unknowns:
-    return solution.coef, jnp.zeros_like(solution.intercept)
+    # Zero, made from the solution so that `vmap` batches it as it batches its derivative.
+    return solution.coef, jnp.minimum(solution.residual, 0)
 
 
 @functools.partial(_root.defjvp, symbolic_zeros=True)
@@ -114,7 +115,7 @@ def _gain_beyond_span(solution: Solution) -> Array:
 @jax.custom_jvp
 def _first_order_only(flag: Array, coef: Array) -> Array:
     """One. Its derivative is NaN where `flag` holds, as the next derivative would be wrong."""
-    return jnp.ones((), coef.dtype)
+    return 1 + 0 * (flag & (coef.sum() > 0)).astype(coef.dtype)  # Batched if either is.
 
 
 @_first_order_only.defjvp

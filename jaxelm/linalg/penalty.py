@@ -101,6 +101,8 @@ def _judge(point: Array, system: System, trial: Trial) -> _Reading:
     residual_slope, freedom_slope = trial.slopes
     slope = (shares * residual_slope / residual).sum() + 2 * _FREEDOM_COST * freedom_slope / spare
     usable = trial.faithful & (spare > 0) & (trial.floor <= tolerance(residual.dtype) / 2).all()
+    # Once the fit is this exact, a lower penalty only lets rounding into the null space.
+    usable &= (trial.squared_residual > jnp.finfo(residual.dtype).eps ** (4 / 3)).any()
     return _Reading(
         point, jnp.where(usable, score, jnp.inf), ~(usable & (slope > 0)), ~trial.faithful
     )

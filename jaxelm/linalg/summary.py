@@ -9,6 +9,7 @@ from jaxelm.chunks import chunk_rows, fold_chunks, sum_chunks
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
 
+_QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
 _MOST_FOLDS = 128
 
 
@@ -26,6 +27,7 @@ class Summary(NamedTuple):
         blur: rounding moved `rowsᵀ rows` by `blurᵀ E blur`, where `E`'s entries are about `noise`.
         noise: the relative rounding error of a Gram matrix's entries.
         tally: the total weight, and the numbers of positive and of fractional weights.
+        folds: how many times `rows` was rounded as it took in more data.
     """
 
     shift: Array
@@ -35,6 +37,7 @@ class Summary(NamedTuple):
     blur: Array
     noise: Array
     tally: Array
+    folds: Array | int = 1
 
     @property
     def observations(self) -> Array:
@@ -72,10 +75,11 @@ def by_qr(problem: Problem, centre: bool) -> Summary:
         return triangulate(triangle, (columns if centre else columns.at[0].set(0)).T)
 
     # Each fold rounds the triangle again, and those errors add up.
-    size = max(min(chunk_rows(width), 2**12), 4 * width, len(problem.weights) // _MOST_FOLDS)
+    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, len(problem.weights) // _MOST_FOLDS)
     start = jnp.zeros((width, width), dtype)
     triangle = fold_chunks(absorb, start, problem.pairs, problem.weights, size, triangulate)
-    return exact_summary(shift, triangle, tally_weights(problem.weights))
+    summary = exact_summary(shift, triangle, tally_weights(problem.weights))
+    return summary._replace(folds=-(-len(problem.weights) // size))
 
 
 def column_means(problem: Problem) -> Array:

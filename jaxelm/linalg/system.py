@@ -14,7 +14,7 @@ class System(NamedTuple):
     """A summary with its intercept eliminated, and each column divided by its length.
 
     Attributes:
-        rows, gram, spread, blur, noise: as in `Summary`, over the units and then the outputs.
+        rows, gram, spread, blur, noise, folds: as in `Summary`, over the units and then the outputs.
         mean: what centred each column; zero without an intercept.
         scale: what each column was divided by.
         size: each unit's length as the basis gave it, against which it was rounded.
@@ -27,6 +27,7 @@ class System(NamedTuple):
     spread: Array
     blur: Array
     noise: Array
+    folds: Array | int
     mean: Array
     scale: Array
     size: Array
@@ -70,6 +71,7 @@ def prepare(summary: Summary, units: int, intercept: bool, span: Span | None = N
         spread=summary.spread / scale[len(summary.rows) - 1 :],
         blur=blur / scale[None],
         noise=summary.noise,
+        folds=summary.folds,
         mean=summary.shift - offset,
         scale=scale,
         size=size / scale[:units],

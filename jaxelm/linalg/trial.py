@@ -110,7 +110,7 @@ def attempt(system: System, roots: Array, options: Options) -> Trial:
     cancellation = jnp.square(system.size[:, None] * coef).sum(axis=0)
     weakness = jnp.sqrt(jnp.square(by_size).sum())
     leakage = weakness**2 * squared_residual / nonzero(system.observations)
-    floor = 2 * eps * jnp.sqrt(cancellation + leakage)
+    floor = 2 * eps * jnp.sqrt(system.folds * (cancellation + leakage))
     if null is not None:
         # What was dropped could have explained the residual, unless it is a true null space.
         doubtful = (null.size > 0) & ((roots > 0).all() | ~null.clear)
