@@ -266,7 +266,7 @@ def test_a_sweep_over_key_penalty_and_scale_equals_a_loop(key, rows, no_compilat
 
 
 def test_a_sweep_over_penalties_reads_the_rows_once(key):
-    x = np.zeros((50_000, 3), np.float32)
+    x = np.zeros((100_000, 3), np.float32)
     basis = je.basis.random(key, x, 64)
 
     def sweep(alphas):

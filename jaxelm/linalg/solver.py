@@ -8,13 +8,11 @@ from jaxelm.linalg.polish import polish
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.rank import no_null_space
 from jaxelm.linalg.solution import Penalty, Solution, solve_summary
-from jaxelm.linalg.summary import by_qr, by_span
+from jaxelm.linalg.summary import by_qr, by_span, suits_qr
 from jaxelm.transforms import any_member
 
 METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 
-# Below this many rows × columns², QR takes milliseconds, and it compiles much sooner.
-_SMALL_WORK = 2**26
 _MOST_PASSES = 3
 
 
@@ -43,8 +41,7 @@ def _route(problem: Problem, penalty: Penalty, intercept: bool, method: str) -> 
     if _is_wide(rows, units, penalty):
         summary, span = by_span(problem, intercept)
         return solve_summary(summary, rows, penalty, intercept, span=span, always_svd=svd)
-    small = rows * problem.width**2 <= _SMALL_WORK or rows <= 3 * units
-    if method in ("qr", "svd") or (method == "auto" and small):
+    if method in ("qr", "svd") or (method == "auto" and suits_qr(problem)):
         summary = by_qr(problem, intercept)
         solution = solve_summary(summary, units, penalty, intercept, always_svd=svd)
         return polish(solution, problem, penalty) if summary.rows.itemsize == 8 else solution

@@ -9,12 +9,11 @@ from jaxelm.linalg import whitening
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
 from jaxelm.linalg.solution import Solution
-from jaxelm.linalg.summary import Span, Summary, by_qr, by_span
+from jaxelm.linalg.summary import Span, Summary, by_qr, by_span, suits_qr
 from jaxelm.linalg.system import prepare
 from jaxelm.linalg.trial import tolerance
 from jaxelm.transforms import all_finite, any_member
 
-_SMALL_WORK = 2**28
 _LEADING_SHARE = 8
 # In multiples of a value's rounding: below which it counts as zero, and where that is in doubt.
 _NULL, _DOUBTFUL = 8, (3, 240)
@@ -22,8 +21,7 @@ _NULL, _DOUBTFUL = 8, (3, 240)
 
 def whole_summary(problem: Problem, intercept: bool) -> Summary:
     """A summary that is all triangle, and so as good in its weak directions as in its strong."""
-    rows = len(problem.weights)
-    if rows * problem.width**2 <= _SMALL_WORK or rows <= 3 * problem.units:
+    if suits_qr(problem):
         return by_qr(problem, intercept)
     rough = whitening.by_sketch(problem)
     return whitening.by_frame(problem, rough.shift, whitening.completed(rough))

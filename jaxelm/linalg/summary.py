@@ -11,6 +11,7 @@ from jaxelm.linalg.products import matmul, nonzero, norm
 
 _QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
 _MOST_FOLDS = 128
+_SMALL_WORK = 2**28
 
 
 class Summary(NamedTuple):
@@ -62,6 +63,12 @@ def triangulate(*blocks: Array) -> Array:
     """The square triangular factor of blocks of rows."""
     factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
     return jnp.pad(factor, ((0, factor.shape[1] - len(factor)), (0, 0)))
+
+
+def suits_qr(problem: Problem) -> bool:
+    """Whether QR takes milliseconds, or little longer than a sketch. It compiles much sooner."""
+    rows = len(problem.weights)
+    return rows * problem.width**2 <= _SMALL_WORK or rows <= 4 * problem.units
 
 
 def by_qr(problem: Problem, centre: bool) -> Summary:
