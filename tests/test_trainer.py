@@ -182,17 +182,15 @@ def test_the_derivative_of_training_matches_finite_differences(x64):
     np.testing.assert_allclose(final_loss(at)[1], expected, rtol=1e-5)
 
 
-ANNEALED = {"optimizer": optax.adam(optax.cosine_decay_schedule(0.01, 20_000)), "steps": 20_000}
+ANNEALED = optax.adam(optax.cosine_decay_schedule(0.01, 20_000), b2=0.99)
+RECIPES = [
+    {"optimizer": ANNEALED, "steps": 20_000},
+    {"optimizer": optax.lbfgs(), "steps": 100, "solve_readout": True},
+]
 
 
-@pytest.mark.parametrize(
-    ("area", "width", "center", "options"),
-    [
-        (1, 10, 500, ANNEALED),
-        (1.5, 5, 450, ANNEALED),
-        (1.5, 5, 450, {"optimizer": optax.lbfgs(), "steps": 50}),
-    ],
-)
+@pytest.mark.parametrize("options", RECIPES)
+@pytest.mark.parametrize(("area", "width", "center"), [(1, 10, 500), (1.5, 5, 450)])
 def test_nists_certified_eckerle4_is_reached(data_folder, x64, area, width, center, options):
     y, x = np.loadtxt(data_folder / "nist" / "Eckerle4.dat", skiprows=60).T
     model = je.Model(je.basis.radial_at([center], width), np.array([area / width]), 0.0)
