@@ -107,7 +107,9 @@ def sum_over_rows(term: Callable[[Inputs, Array, Array], Any], rows: Rows, units
     """The sum of `term(x, targets, weights)` over chunks of the rows."""
     # A backward pass keeps several arrays of the chunk's size, which should share the cache.
     size = chunk_rows(4 * units, least=256)
-    return sum_chunks(lambda part, weights: term(*part, weights), rows[:2], rows.weights, size)
+    return sum_chunks(
+        lambda part, weights: term(part[0], part[1], weights), rows[:2], rows.weights, size
+    )
 
 
 def total_error(model: Model, rows: Rows) -> Array:
