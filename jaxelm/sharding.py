@@ -9,6 +9,9 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, reshard
 
+# Only explicit axes tell how many ways the rows are split. This keeps it once they are automatic.
+_known_count = jax.make_user_context(None)
+
 
 def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
     """`body`, with the explicit mesh axes of its arguments left to the compiler.
@@ -33,7 +36,9 @@ def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
             split = () if is_dataclass(part) else splits.get(jax.typeof(part).shape[:1], ())
             return reshard(part, NamedSharding(explicit, PartitionSpec(*split)))
 
-        with jax.sharding.use_abstract_mesh(automatic):
+        axes = {*jax.tree.leaves([tuple(split) for split in splits.values()]), *explicit.auto_axes}
+        count = math.prod(explicit.shape[axis] for axis in axes)
+        with jax.sharding.use_abstract_mesh(automatic), _known_count(count):
             args, kwargs = jax.tree.map(enter, (args, kwargs))
             result = body(*args, **kwargs)
         return jax.tree.map(leave, result, is_leaf=is_dataclass)
@@ -44,7 +49,8 @@ def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
 def device_count(rows: Any) -> int:
     """Over how many devices the compiler may have spread these rows."""
     meshes = [each.sharding.mesh for each in _types(rows)]
-    return max((math.prod(mesh.shape[a] for a in mesh.auto_axes) for mesh in meshes), default=1)
+    counts = [math.prod(mesh.shape[axis] for axis in mesh.auto_axes) for mesh in meshes]
+    return _known_count.value or max(counts, default=1)
 
 
 def _types(tree: Any) -> list[Any]:

@@ -18,6 +18,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxelm as je
+from jaxelm.sharding import device_count
+from jaxelm.transforms import compiled
 from tests.test_stream import distance, reference
 
 ROOT = Path(__file__).parents[1]
@@ -121,6 +123,13 @@ class TestFourDevices:
         errors = (np.float64(self.features) @ self.model.coef - self.y)[:-2]
         expected = 2 * errors @ self.features[:-2] / len(errors)
         np.testing.assert_allclose(gradient.coef, expected, rtol=1e-4)
+
+    def test_rows_are_dealt_only_to_the_devices_that_hold_them(self):
+        """Needless lanes batch a factorisation on each device, on which JAX 0.10.2 can hang."""
+        mesh = jax.make_mesh((2, 2), ("rows", "spare"))
+        count = compiled()(lambda rows: 0 * rows.sum() + device_count(rows))
+        for spec, expected in [(jax.P(), 1), (jax.P("rows"), 2), (jax.P(("rows", "spare")), 4)]:
+            assert count(jax.device_put(self.y, jax.NamedSharding(mesh, spec))) == expected
 
     @both_kinds
     def test_sweep_is_split_over_its_members(self, kind):
