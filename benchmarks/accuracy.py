@@ -87,7 +87,7 @@ def hpelm(x, y, classes, seed):
 
     targets = np.eye(classes)[y] if classes else y[:, None]
     of_x, of_y = StandardScaler().fit(x), StandardScaler().fit(targets)
-    np.random.seed(seed)  # noqa: NPY002, since hpelm draws from the global generator.
+    np.random.seed(seed)  # hpelm draws from the global generator.
     elm = ELM(x.shape[1], targets.shape[1])
     elm.add_neurons(ELM_UNITS, "tanh")
     elm.train(of_x.transform(x), of_y.transform(targets))

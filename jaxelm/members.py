@@ -25,16 +25,14 @@ Params = dict[str, Array]
 # Centres that move more slowly than widths stay spread over the rows.
 _CENTER_PACE = 0.4
 # Draws each unit's own widths back towards the shared ones, with less force the more rows.
-_PULL = 0.5
-_PENALTY_RATE = 0.2
-# The penalty's prior, in natural logarithms, which matters when few rows are held out.
-_PENALTY_SPREAD = 3.0
-_CLASSIFIER_START_PENALTY = 1.0
+_PULL = 0.7
+# The largest step in the penalty's logarithm, and the spread of that logarithm's prior.
+_PENALTY_RATE, _PENALTY_SPREAD = 0.2, 3.0
+# A classifier's units need large coefficients, and its linear rule overfits with them.
+_READOUT_PACE, _RULE_PACE = 6.0, 0.1
+# About how much a classifier's logits shrink, relatively, as the penalty's logarithm rises by one.
+_SHRINKAGE = 0.2
 _CHECK_EVERY = 20
-_READOUT_PACE = 2.0
-_GAIN = 1.0
-_RULE_PACE = 0.1
-_TOL = 3.0
 
 
 class Units(NamedTuple):
@@ -101,8 +99,13 @@ def train_regressor(start: Units, task: Task, alpha: Array, relief: float | None
         errors = held_out.targets.T - matmul(coef.T, unseen) - intercept[:, None]
         score, change = (held_out.weights[None] * errors**2).sum(), 0 * log_ratio
         if relief is not None:
+            # How the errors grow with the penalty's logarithm. The intercept takes up the mean.
             growth = matmul(relative * cho_solve((factor, True), coef).T, unseen)
-            change = _penalty_step(log_ratio, errors, growth, score, held_out, relief)
+            growth -= matmul(growth, held_out.weights)[:, None]
+            weighted = held_out.weights[None] * growth / nonzero(score)
+            curvature = (weighted * growth).sum()
+            slope = (weighted * errors).sum() + relief * curvature
+            change = _penalty_step(log_ratio, slope, (1 + relief) * curvature, held_out)
         gradient = direct + pull_back(by_columns)[0]
         return Point(value, (gradient, change), both, _favour_late(score, step, task))
 
@@ -112,45 +115,63 @@ def train_regressor(start: Units, task: Task, alpha: Array, relief: float | None
     return run._replace(answer=member)
 
 
-def train_classifier(start: Units, task: Task, alpha: Array, sample: Rows) -> Descent:
-    """Cross-entropy in units and readout alike, from a least-squares readout on `sample`."""
+def train_classifier(
+    start: Units, task: Task, alpha: Array, relief: float | None, sample: Rows
+) -> Descent:
+    """Cross-entropy in units and readout alike, from a least-squares readout on `sample`.
+
+    Unless `relief` is `None`, the penalty rises from `alpha` while the held-out rows find the
+    logits too large by more than `1 + relief`, and otherwise falls.
+    """
     count, held_out = effective_rows(task.rows), task.held_out
-    relative = _CLASSIFIER_START_PENALTY / effective_rows(sample)
     units, inputs = start.centers.shape
     pace = jnp.where(jnp.arange(inputs + units) < inputs, _RULE_PACE, _READOUT_PACE)
     pace = pace.astype(count.dtype)[:, None]
-    coef, intercept, _ = _ridge_on(pace * _columns(start, sample.x), sample, relative)
+    coef, intercept, _ = _ridge_on(
+        pace * _columns(start, sample.x), sample, 1 / effective_rows(sample)
+    )
 
     # Near even odds, a logit moves by the number of classes for each unit of probability.
-    readout = optax.tree.scale(_GAIN * len(intercept), {"coef": coef, "intercept": intercept})
+    readout = optax.tree.scale(len(intercept), {"coef": coef, "intercept": intercept})
     initial, unravel = ravel_pytree(_unmoved(start) | readout)
 
-    def network(flat: Array) -> Member:
-        params = unravel(flat)
-        return Member(_moved(start, params), pace * params["coef"], params["intercept"], alpha)
+    def network(flat: Array, log_ratio: Array) -> Member:
+        params, penalty = unravel(flat), alpha * jnp.exp(log_ratio)
+        return Member(_moved(start, params), pace * params["coef"], params["intercept"], penalty)
 
-    def log_odds(member: Member, x: Inputs) -> Array:
-        logits = matmul(member.coef.T, _columns(member.units, x)) + member.intercept[:, None]
-        return jax.nn.log_softmax(logits, axis=0)
+    def logits(member: Member, x: Inputs) -> Array:
+        return matmul(member.coef.T, _columns(member.units, x)) + member.intercept[:, None]
 
-    def loss(flat: Array, batch: Rows) -> Array:
-        member = network(flat)
-        error = -(batch.weights[None] * batch.targets.T * log_odds(member, batch.x)).sum()
-        penalty = (alpha.reshape(1, -1) * member.coef**2).sum() / count
+    def loss(flat: Array, log_ratio: Array, batch: Rows) -> Array:
+        member = network(flat, log_ratio)
+        log_chances = jax.nn.log_softmax(logits(member, batch.x), axis=0)
+        error = -(batch.weights[None] * batch.targets.T * log_chances).sum()
+        penalty = (member.alpha.reshape(1, -1) * member.coef**2).sum() / count
         return (error + penalty) * _pull(unravel(flat), count)
 
-    def objective(flat: Array, step: Array) -> Point:
+    def check(both: tuple[Array, Array], step: Array) -> tuple[Array, Array]:
+        unseen = logits(network(*both), held_out.x) / (1 + (relief or 0))
+        chances = jax.nn.softmax(unseen, axis=0)
+        errors, weights = chances - held_out.targets.T, held_out.weights[None]
         # The Brier score: cross-entropy would stop at the first few confident mistakes.
-        def check() -> Array:
-            errors = jnp.exp(log_odds(network(flat), held_out.x)) - held_out.targets.T
-            return _favour_late((held_out.weights[None] * errors**2).sum(), step, task)
+        score, change = _favour_late((weights * errors**2).sum(), step, task), 0 * both[1]
+        if relief is not None:
+            unseen -= (chances * unseen).sum(axis=0, keepdims=True)
+            slope, curvature = (
+                -(weights * errors * unseen).sum(),
+                (weights * chances * unseen**2).sum(),
+            )
+            change = _penalty_step(both[1], slope, _SHRINKAGE * curvature, held_out)
+        return score, change
 
+    def objective(both: tuple[Array, Array], step: Array) -> Point:
         due = ((task.steps - step) % _CHECK_EVERY == 0) | (step == 0)
-        score = lax.cond(due, check, lambda: jnp.array(jnp.inf, count.dtype))
-        return Point(*jax.value_and_grad(loss)(flat, task.draw(step)), flat, score)
+        score, change = lax.cond(due, check, lambda *_: (count + jnp.inf, 0 * count), both, step)
+        value, gradient = jax.value_and_grad(loss)(*both, task.draw(step))
+        return Point(value, (gradient, change), both, score)
 
-    run = descend(objective, initial, task.optimizer, task.steps)
-    return run._replace(answer=network(run.answer))
+    run = descend(objective, (initial, 0 * count), _first_of_pair(task.optimizer), task.steps)
+    return run._replace(answer=network(*run.answer))
 
 
 def effective_rows(rows: Rows) -> Array:
@@ -176,22 +197,17 @@ def _pull(params: Params, count: Array) -> Array:
     return 1 + _PULL * ((params["by_unit"] ** 2).sum() + (params["by_both"] ** 2).sum()) / count
 
 
-def _penalty_step(
-    log_ratio: Array, errors: Array, growth: Array, score: Array, held_out: Rows, relief: float
-) -> Array:
-    """A bounded Newton step in the penalty's logarithm, with which `errors` grow by `growth`."""
-    growth -= matmul(growth, held_out.weights)[:, None]  # The intercept takes up their mean.
-    weighted = held_out.weights[None] * growth / nonzero(score)
+def _penalty_step(log_ratio: Array, slope: Array, curvature: Array, held_out: Rows) -> Array:
+    """A bounded Newton step in the penalty's logarithm, on one held-out row's log loss."""
     prior = 1 / (_PENALTY_SPREAD**2 * effective_rows(held_out))
-    slope = (weighted * (errors + relief * growth)).sum() + prior * log_ratio
-    return -_PENALTY_RATE * jnp.tanh(slope / ((1 + relief) * (weighted * growth).sum() + prior))
+    return -_PENALTY_RATE * jnp.tanh((slope + prior * log_ratio) / (curvature + prior))
 
 
 def _favour_late(score: Array, step: Array, task: Task) -> Array:
     """An earlier step is kept only if it is better by more than the held-out rows' own noise."""
     remaining = (1 - step / max(task.steps, 1)).astype(score.dtype)
     score += jnp.finfo(score.dtype).eps ** 2  # With no rows held out, the last step wins.
-    return score * (1 + _TOL * remaining / jnp.sqrt(effective_rows(task.held_out)))
+    return score * (1 + 4 * remaining / jnp.sqrt(effective_rows(task.held_out)))
 
 
 def _columns(units: Units, x: Inputs, exact: bool = False) -> Array:

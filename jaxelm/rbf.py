@@ -1,8 +1,9 @@
 """The RBF network with good defaults: the average of a few small trained networks."""
 
+import functools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,15 +31,24 @@ from jaxelm.status import Status, combine, first_failure
 from jaxelm.trainer import TrainInfo, batches
 from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
 
-_B2 = 0.9
 _MEMBERS = 6
 _FOLDS, _MOST_HELD_OUT = 8, 384
 _SAMPLE_ROWS = 1024
-# For regression, then for classification.
-_BATCH_ROWS = 1024, 128
-_STEPS = 200, 2000
-_LEARNING_RATE = 0.12, 0.04
-_PENALTY = 0.1, 0.02
+
+
+class _Settings(NamedTuple):
+    """`memory` is Adam's `b2`, `penalty` where it starts, and `relief` that of a large average."""
+
+    batch_rows: int
+    steps: int
+    learning_rate: float
+    memory: float
+    penalty: float
+    relief: float
+
+
+_REGRESSION = _Settings(1024, 200, learning_rate=0.12, memory=0.9, penalty=0.1, relief=2.5)
+_CLASSIFICATION = _Settings(128, 2000, learning_rate=0.03, memory=0.99, penalty=0.01, relief=0.3)
 
 
 def fit_rbf(
@@ -74,7 +84,7 @@ def fit_rbf(
         optimizer: as in `train`. `None` is Adam, at a rate that falls to zero.
         steps: for each group. `None` takes 200, or 2000 for a classifier, and more past
             10,000 rows. A step sees at most 1024 rows, or 128.
-        learning_rate: as in `train`, or the peak rate of the default: 0.12, or 0.04.
+        learning_rate: as in `train`, or the peak rate of the default: 0.12, or 0.03.
         max_bytes: work that needs more memory than this is refused.
 
     Returns:
@@ -83,12 +93,13 @@ def fit_rbf(
     """
     key, data = checks.random_key(key), as_data(x, y, weights, classes)
     (rows, inputs), classify = data.x.value.shape, classes is not None
+    settings = _CLASSIFICATION if classify else _REGRESSION
     group = min(max(rows // 5, 32), 256)
     units = _MEMBERS * group if units is None else checks.size("units", units)
     if steps is None:
-        steps = round(_STEPS[classify] * min(max(rows / 10_000, 1) ** 0.5, 5))
+        steps = round(settings.steps * min(max(rows / 10_000, 1) ** 0.5, 5))
     if optimizer is None and learning_rate is None:
-        learning_rate = _LEARNING_RATE[classify]
+        learning_rate = settings.learning_rate
     penalty = check_penalty(alpha, None, units, data.output_shape)
     solved = inputs + (min(group, units) if alpha is None or classify else units)
     dtype = float_type(data.numbers)
@@ -117,12 +128,13 @@ def _fit_rbf(
     steps: int,
 ) -> tuple[Model, TrainInfo]:
     dtype, classify = float_type(data.numbers), data.classes is not None
+    settings = _CLASSIFICATION if classify else _REGRESSION
     alpha, learning_rate = cast((alpha, learning_rate), dtype)
     valid = data.rows(dtype).valid & all_finite(jax.tree.map(jnp.sqrt, (alpha, learning_rate)))
     raw, total_weight = shared_rows(data, dtype)
     count, inputs = raw.x.value.shape
     size = math.ceil(units / members)
-    present = np.arange(size * members).reshape(size, members).T < units
+    present = units > np.arange(size * members).reshape(size, members).T
 
     # One draw serves all, since each takes a while to compile.
     draws = jax.random.uniform(key, (count + members * size * inputs,), jnp.float32).astype(dtype)
@@ -138,18 +150,19 @@ def _fit_rbf(
 
     # A member's penalty is on rows of weight one, and its coefficients count for 1 / members.
     to_whole = members * total_weight / effective_rows(rows)
-    penalty = jnp.asarray(_PENALTY[classify], dtype) if alpha is None else alpha / to_whole
-    built = build_optimizer(optimizer, learning_rate) if optimizer else _adam(learning_rate, steps)
+    penalty = jnp.asarray(settings.penalty, dtype) if alpha is None else alpha / to_whole
+    relief = settings.relief * (1 - 1 / members) if alpha is None else None
+    default = functools.partial(_adam, steps=steps, memory=settings.memory)
+    built = build_optimizer(default if optimizer is None else optimizer, learning_rate)
 
     def train_member(numbered: tuple[Array, Units]) -> Descent:
         index, start = numbered
         kept, held_out = (_subset(rows, order[ranks]) for ranks in _fold(count, index))
         weighted = data.weights is not None
-        draw = batches(jax.random.fold_in(key, index), kept, _BATCH_ROWS[classify], weighted)
+        draw = batches(jax.random.fold_in(key, index), kept, settings.batch_rows, weighted)
         task = Task(draw, held_out, rows, built, steps)
         if classify:
-            return train_classifier(start, task, penalty, _subset(rows, picks))
-        relief = 3 * (1 - 1 / members) if alpha is None else None
+            return train_classifier(start, task, penalty, relief, _subset(rows, picks))
         return train_regressor(start, task, penalty.mean(), relief)
 
     runs = lax.map(train_member, (jnp.arange(members), Units(centers, log_widths, present)))
@@ -200,10 +213,12 @@ def _standardize(rows: Rows, weights: Any, sample: Array) -> tuple[Warp, Scaler,
     return warp, of_x, of_y, Rows(Inputs(both), targets, rows.weights)
 
 
-def _adam(learning_rate: Array, steps: int) -> optax.GradientTransformation:
-    """Adam with a short memory, at a rate that falls to zero over the second half of the steps."""
+def _adam(learning_rate: Array, steps: int, memory: float) -> optax.GradientTransformation:
+    """Adam, at a rate that falls to zero over the second half of the steps."""
     shape = optax.linear_schedule(1.0, 0.0, steps - steps // 2, steps // 2)
-    return optax.adam(lambda step: learning_rate * shape(step), b2=_B2, eps=1e-12, eps_root=1e-30)
+    return optax.adam(
+        lambda step: learning_rate * shape(step), b2=memory, eps=1e-12, eps_root=1e-30
+    )
 
 
 def _shuffle(uniform: Array, weights: Array) -> Array:

@@ -1,0 +1,54 @@
+"""The time that `fit_rbf` takes to reach the test error of the erbf package's defaults.
+
+On each regression table, the cheapest of a fixed ladder of sizes that reaches that error is timed.
+If none does, the last is, and its error shows the miss.
+"""
+
+import argparse
+import functools
+
+import jax
+import numpy as np
+
+import jaxelm as je
+from benchmarks import accuracy, tables
+from benchmarks.timing import Result, take_turns
+
+# Units and steps, by rising cost.
+LADDER = (24, 20), (32, 40), (48, 60), (64, 100), (128, 150), (None, None)
+
+
+def compare(table, repeats=3):
+    x, y, x_test, y_test = tables.split(*tables.load(table)[:2], max_rows=accuracy.MAX_ROWS)
+    key = jax.random.key(0)
+
+    def error(predict):
+        return np.sqrt(np.mean((np.asarray(predict(x_test)) - y_test) ** 2))
+
+    def peer():
+        return accuracy.erbf(x, y, None, 0)
+
+    goal = error(peer())
+    for units, steps in LADDER:
+        fit = functools.partial(je.fit_rbf, key, x, y, units=units, steps=steps)
+        (trial,) = take_turns(fit, repeats=1)
+        reached = error(functools.partial(je.predict, trial.value[0]))
+        if reached <= goal:
+            break
+    ours, theirs = take_turns(fit, peer, repeats=repeats)
+    size = f"{table}, " + (f"{units} units, {steps} steps" if units else "defaults")
+    errors = f"RMSE {reached:.4g}", f"RMSE {goal:.4g}"
+    return Result(
+        "reaching erbf's error", size, "erbf", ours.seconds, theirs.seconds, trial.first, *errors
+    )
+
+
+def run(names=tables.REGRESSION, repeats=3):
+    return [compare(table, repeats) for table in names]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables.REGRESSION, default=tables.REGRESSION)
+    for result in run(parser.parse_args().tables):
+        print(f"{result.size}: {result.ratio:.1f}×; {result.error} against {result.peer_error}")

@@ -1,0 +1,245 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.stats import skew
+from sklearn.linear_model import Ridge
+
+import jaxelm as je
+from benchmarks import tables
+from jaxelm import plot, rbf
+
+ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
+# 45 units make two groups, one of them padded. Weights always come, so that most tests share
+# one compilation.
+fit = functools.partial(je.fit_rbf, units=UNITS, steps=STEPS, weights=np.ones(ROWS, np.float32))
+
+
+def truth(x):
+    return np.sin(2 * x[:, 0]) * np.cos(x[:, 1])
+
+
+def rmse(model, x, y):
+    return np.sqrt(np.mean((np.asarray(je.predict(model, x), float) - y) ** 2))
+
+
+@pytest.fixture
+def data(rng):
+    """Training rows with noise, and test rows without."""
+    x, x_test = rng.uniform(-2, 2, (2, ROWS, 2))
+    return x, truth(x) + NOISE * rng.normal(size=ROWS), x_test, truth(x_test)
+
+
+def test_fits_below_the_noise_and_reports_its_loss(key, data):
+    x, y, *test = data
+    model, info = fit(key, x, y)
+    assert info.ok and info.steps == STEPS and info.losses.shape == (STEPS,)
+    assert model.basis.parts[1].centers.shape == (UNITS, 2) and model.coef.shape == (2 + UNITS,)
+    assert rmse(model, *test) < NOISE
+    penalty = info.alpha * np.sum(model.coef**2) / ROWS
+    np.testing.assert_allclose(info.loss, rmse(model, x, y) ** 2 + penalty, rtol=1e-3)
+    assert info.losses[-1] < info.losses[0] / 2
+
+
+def test_the_penalty_follows_the_noise(key, data, rng):
+    x, _, x_test, y_test = data
+    clean, clean_info = fit(key, x, truth(x))
+    noise, noise_info = fit(key, x, rng.normal(size=ROWS))
+    assert noise_info.alpha > 100 * clean_info.alpha
+    assert rmse(clean, x_test, y_test) < 0.02
+    assert np.hypot(1, rmse(noise, x_test, 0)) < 1.1  # Against the least possible test error.
+
+
+def test_new_values_compile_nothing(key, data, no_compilation):
+    x, y, *_ = data
+    other = jax.random.key(1)
+    first = fit(key, x, y)[0]
+    with no_compilation():
+        second = fit(other, x + 1, y, learning_rate=0.05)[0]
+    assert not np.allclose(first.coef, second.coef)
+
+
+@pytest.mark.parametrize(
+    ("scale", "origin", "y_scale"),
+    [([1e-10, 1e10], [0, 0], 1e-10), ([10, 1], [1.7e9, -1e6], 1e10)],
+    ids=["extreme units", "unix time"],
+)
+def test_units_and_origin_do_not_matter(key, data, scale, origin, y_scale):
+    x, y, x_test, _ = data
+    expected = je.predict(fit(key, x, y)[0], x_test)
+    model, info = fit(key, x * scale + origin, y_scale * (y + 5))
+    assert info.ok
+    found = je.predict(model, x_test * scale + origin) / y_scale - 5
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+
+def test_skewed_inputs_are_warped_and_even_ones_are_not(key, data):
+    x, y, x_test, y_test = data
+    x, x_test = (np.column_stack([np.exp(2 * part[:, 0]), part[:, 1]]) for part in (x, x_test))
+    model, _ = fit(key, x, y)
+    radial = model.basis.parts[1]
+    warped = np.asarray(radial.scaler(je.data.as_inputs(x)))
+    assert skew(x[:, 0]) > 1.5 and abs(skew(warped[:, 0])) < 0.5
+    np.testing.assert_allclose(warped[:, 1], (x[:, 1] - x[:, 1].mean()) / x[:, 1].std(), atol=1e-4)
+    np.testing.assert_allclose(radial.scaler.invert(warped), x, rtol=1e-3, atol=1e-4)
+    assert rmse(model, x_test, y_test) < 2 * NOISE
+
+    # A hundredth of a width from its centre, a unit's exponent has fallen by 1e-4 / 2.
+    centers, widths = np.asarray(radial.centers, float), np.asarray(radial.widths, float)
+    moved = radial.scaler(je.data.as_inputs(centers + widths / 100)) - radial.locations
+    assert np.median(np.abs(100 * moved / np.exp(radial.log_widths) - 1)) < 0.02
+
+
+def test_rows_of_weight_zero_influence_nothing(key, data):
+    x, y, x_test, y_test = data
+    weights = (np.arange(ROWS) % 4 > 0).astype(np.float32)
+    model, _ = fit(key, x, y, weights=weights)
+    x[::4], y[::4] = 1e30, -1e30
+    other, info = fit(key, x, y, weights=weights)
+    assert info.ok and rmse(model, x_test, y_test) < 2 * NOISE
+    np.testing.assert_array_equal(je.predict(other, x_test), je.predict(model, x_test))
+
+
+def test_weights_decide_between_rows_that_disagree(key, data):
+    x, _, x_test, _ = data
+    x[1::2], odd = x[::2], np.arange(ROWS) % 2
+    model, _ = fit(key, x, odd * 1.0, weights=np.float32(1e6 * (1 + 8 * odd)))
+    assert rmse(model, x_test, 0.9) < 0.1
+
+
+def test_degenerate_data(key, data):
+    x, y, x_test, _ = data
+    for case, weights, expected in (
+        ((x, 0 * y + 3), np.ones(ROWS), 3),
+        ((0 * x + 7, y), np.ones(ROWS), y.mean()),
+        ((x, y), np.arange(ROWS) == 5, y[5]),
+    ):
+        model, info = fit(key, *case, weights=np.float32(weights))
+        assert info.ok
+        np.testing.assert_allclose(je.predict(model, 0 * x_test + case[0][5]), expected, atol=1e-3)
+
+
+def test_one_row_in_half_precision(key):
+    model, info = je.fit_rbf(key, np.float16([1]), np.float16([2]), units=3, steps=2)
+    assert info.ok and model.coef.dtype == np.float32
+    np.testing.assert_allclose(je.predict(model, [1.0, 5.0]), 2)
+
+
+def test_divergence_is_flagged_with_a_finite_model(key, data):
+    x, y, *test = data
+    model, info = fit(key, x, y, learning_rate=1e6)
+    assert info.status == je.Status.DIVERGED and rmse(model, *test) < y.std()
+
+
+def test_the_model_trains_on_and_is_drawn(key, data):
+    x, y, *_ = data
+    model, _ = fit(key, x, y)
+    info = je.train(model, x, y, optimizer=optax.adam, learning_rate=1e-4, steps=20)[1]
+    assert info.ok and info.loss < rmse(model, x, y) ** 2
+    assert len(plot.centers(model, x).patches) == UNITS
+
+
+def test_a_sweep_with_given_penalties_in_float64(key, data, x64):
+    x, y = data[0][:40], np.column_stack([data[1], 100 * data[0][:, 0] ** 2])[:40]
+    keys = jnp.stack([key, key, key, jax.random.key(1), key, key])
+    alphas, rates = np.array([[0, 1, 1, 1, -1, 1], [0.1, 0.1, 0.01, 0.1, 0.1, np.nan]])
+    models, infos = jax.jit(
+        jax.vmap(lambda k, a, r: je.fit_rbf(k, x, y, units=5, steps=8, alpha=a, learning_rate=r))
+    )(keys, alphas, rates)
+    np.testing.assert_array_equal(infos.status, [0, 0, 0, 0, *[je.Status.BAD_INPUT] * 2])
+    np.testing.assert_array_equal(infos.alpha, alphas)
+    assert models.coef.dtype == np.float64 and np.isnan(models.coef[4:]).all()
+    assert len(set(infos.loss[:4].tolist())) == 4
+    for member in range(4):
+        model = jax.tree.map(lambda leaf, member=member: leaf[member], models)
+        reference = Ridge(alphas[member], solver="svd").fit(je.features(model.basis, x), y)
+        np.testing.assert_allclose(model.coef, reference.coef_.T, rtol=1e-6, atol=1e-8)
+
+
+def test_gradient_matches_finite_differences(key, data, rng, x64):
+    x, y, direction = data[0][:24], data[1][:24], rng.normal(size=24)
+
+    def through_training(t):
+        model, _ = je.fit_rbf(key, x, y + t * direction, units=4, steps=3, learning_rate=0.1 + t)
+        return je.predict(model, data[2]).mean()
+
+    both = jax.jit(jax.value_and_grad(through_training))
+    expected = (both(1e-6)[0] - both(-1e-6)[0]) / 2e-6
+    np.testing.assert_allclose(both(0.0)[1], expected, rtol=1e-4)
+
+
+def test_a_line_search(key, data):
+    x, y, *test = data
+    model, info = fit(key, x, y, optimizer=optax.lbfgs(), steps=25)
+    assert info.ok and rmse(model, *test) < 1.5 * NOISE
+
+
+def test_probabilities_and_a_class_with_no_rows(key, data, rng):
+    x, _, x_test, y_test = data
+    classify = functools.partial(fit, key, x, classes=3, steps=300)
+    chance, expected = (1 / (1 + np.exp(-6 * values)) for values in (truth(x), y_test))
+    model, info = classify(1 * (rng.uniform(size=ROWS) < chance))
+    found = je.predict_proba(model, x_test)
+    assert info.ok and found[:, 2].max() < 0.05
+    assert np.abs(found[:, 1] - expected).mean() < 0.12
+
+    model, info = classify(np.ones(ROWS, int))
+    assert info.ok and (je.predict_label(model, x_test) == 1).all()
+
+
+def test_many_inputs(key, rng):
+    labels = np.arange(100) % 2
+    x, x_test = rng.normal(size=(2, 100, 784)) + (2 * labels - 1)[:, None]
+    model, info = je.fit_rbf(key, x, labels, units=10, classes=2, steps=0)
+    assert info.ok and (je.features(model.basis.parts[1], x_test).mean(axis=0) > 1e-3).mean() >= 0.5
+    np.testing.assert_array_equal(je.predict_label(model, x_test), labels)
+
+
+def test_many_rows_need_no_large_array(key):
+    rows = 200_000
+    x, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((rows, 3), (rows,)))
+    program = jax.jit(functools.partial(je.fit_rbf, units=100)).lower(key, x, y).compile()
+    assert program.memory_analysis().temp_size_in_bytes < rows * 100 * 4 / 2
+
+
+@pytest.mark.parametrize("count", [1, 7, 8, 9, 203, 5000])
+def test_folds_part_the_rows(count):
+    with jax.disable_jit():
+        folds = [rbf._fold(count, np.int32(index)) for index in (0, 6)]
+    for kept, held_out in folds:
+        assert sorted([*kept.tolist(), *held_out.tolist()]) == list(range(count)) and kept[0] == 0
+    assert not set(folds[0][1].tolist()) & set(folds[1][1].tolist())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"units": 0}, "units is 0"),
+        ({"steps": -1}, "steps is -1"),
+        ({"alpha": -1.0}, "alpha is -1"),
+        ({"classes": 2}, "integer labels"),
+        ({"optimizer": optax.adam}, "expected learning_rate"),
+        ({"units": 10**6, "alpha": 1.0}, "max_bytes"),
+    ],
+)
+def test_misuse_is_refused(key, data, options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(key, *data[:2], **options)
+
+
+def test_the_defaults_beat_boosting_on_a_real_table(key, table):
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    x, y, x_test, y_test = tables.split(*table("airfoil")[:2])
+    boosted = HistGradientBoostingRegressor().fit(x, y).predict(x_test)
+    assert rmse(je.fit_rbf(key, x, y)[0], x_test, y_test) < 0.7 * np.std(boosted - y_test)
+
+
+@pytest.mark.parametrize("inputs", [1, 784])
+def test_random_neurons_neither_saturate_nor_stay_linear(key, rng, inputs):
+    x = rng.normal(size=(ROWS, inputs))
+    spread = np.std(je.features(je.basis.random(key, x, 64, activation=jnp.positive), x), axis=0)
+    assert 0.35 < spread.min() < 0.7 and 2.5 < spread.max() < 4.5
