@@ -23,6 +23,7 @@ from jaxelm.elm import fit_elm
 from jaxelm.model import predict, predict_label, predict_proba
 from jaxelm.rbf import fit_rbf
 from jaxelm.status import Status
+from jaxelm.weighting import weigh_classes
 
 __all__ = ["ELMClassifier", "ELMRegressor", "RBFClassifier", "RBFRegressor"]
 
@@ -76,12 +77,12 @@ class _Classifier(ClassifierMixin, _Network):
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         weights = _row_weights(sample_weight, len(x))
-        # A class of no weight gets an infinite factor, which none of its rows uses.
-        with np.errstate(divide="ignore"):
-            factors = compute_class_weight(
-                self.class_weight, classes=self.classes_, y=y, sample_weight=weights
-            )
-        weights = weights * np.where(weights > 0, factors[labels], 0)
+        if self.class_weight == "balanced":
+            with jax.enable_x64():
+                weights = np.asarray(weigh_classes(labels, len(self.classes_), weights=weights))
+        else:
+            factors = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
+            weights = weights * factors[labels]
         return self._fit(x, labels, weights=weights, classes=len(self.classes_))
 
     def predict(self, X: Any) -> np.ndarray:
