@@ -179,7 +179,7 @@ def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitI
     moments, reservoir = stream_state.gather(state)
     units = count_units(state.basis, state.waiting.x)
     solution, info = solve_each(
-        lambda penalty: moments.solve(units, penalty, intercept),
+        lambda penalty: moments.solve(units, penalty, intercept, folds=len(state.levels.tally)),
         cast(penalty, state.fade.dtype),
         moments.tally[0] > 0,
     )

@@ -28,7 +28,7 @@ _Digest = tuple[Moments, Reservoir | None]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class State(Outcome):
-    """A stream's memory, of fixed size. Only the first four attributes are public.
+    """A stream's memory, of fixed size. `weight` and the first four attributes are public.
 
     Attributes:
         status: `OK` until a chunk is left out, and then the reason. `ok` says whether it is `OK`.

@@ -57,10 +57,10 @@ class Moments(NamedTuple):
         shift = lax.stop_gradient(start + (share - (share > 0.5)) * step)
         return Moments(shift, _factor(self.about(shift), other.about(shift)), tally)
 
-    def solve(self, units: int, penalty: Penalty, intercept: bool) -> Solution:
-        """The ridge solution for a scalar penalty, with first derivatives."""
+    def solve(self, units: int, penalty: Penalty, intercept: bool, folds: int) -> Solution:
+        """The ridge solution for a scalar penalty. `folds` is as in `Summary`."""
         summary, fixed = lax.stop_gradient((exact_summary(*self), penalty))
-        solution = solve_summary(summary, units, fixed, intercept)
+        solution = solve_summary(summary._replace(folds=folds), units, fixed, intercept)
 
         # Centred, the triangle's rows pose the same problem as the data, with no intercept.
         ones, rest = self.triangle[:, 0], self.triangle[:, 1:]
