@@ -136,19 +136,21 @@ def _from_summaries(
 ) -> tuple[Array, Array]:
     """Each fold's part of the mean squared error, and its status: both `(folds, penalties)`."""
     empty, root = Moments.empty(problem.width, alphas.dtype), jnp.sqrt(problem.weights.sum())
+    size = chunk_rows(problem.width, least=4 * problem.width)
 
     def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
         ones = jnp.ones_like(weights)
         return moments.absorb(problem.columns(pairs, ones, None)[1:], weights, ones)
 
     def forward(before: Moments, members: Array) -> tuple[Moments, tuple[Moments, Moments]]:
-        fold, size = _take(problem, members), chunk_rows(problem.width, least=4 * problem.width)
+        fold = _take(problem, members)
         own = fold_chunks(absorb, empty, fold.pairs, fold.weights, size, Moments.join)
         return before.join(own), (before, own)
 
     def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
         before, own = pair
-        spectrum = decompose(exact_summary(*before.join(after)), problem.units, None, intercept)
+        summary = exact_summary(*before.join(after))._replace(folds=1 + members.size // size)
+        spectrum = decompose(summary, problem.units, None, intercept)
         matrix, targets = jnp.split(
             own.about(jnp.concatenate(spectrum.means))[:, 1:] / root, [problem.units], axis=1
         )

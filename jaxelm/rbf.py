@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,25 +14,20 @@ from jaxelm import checks
 from jaxelm.basis.affine import Linear
 from jaxelm.basis.combined import concat
 from jaxelm.basis.radial_units import Radial
-from jaxelm.basis.scaling import Scaler, fit_scaler
-from jaxelm.basis.warping import Warp, choose_curve
-from jaxelm.chunks import take_rows
-from jaxelm.data import Data, Inputs, Rows, as_data
+from jaxelm.data import Data, as_data
 from jaxelm.descent import Descent, Optimizer, build_optimizer, check_optimizer
 from jaxelm.least_squares import check_memory, check_penalty
-from jaxelm.linalg.products import nonzero
 from jaxelm.linalg.solution import Penalty
-from jaxelm.members import Task, Units, effective_rows, train_classifier, train_regressor
+from jaxelm.members import Member, Task, Units, effective_rows, train_classifier, train_regressor
 from jaxelm.model import Model
 from jaxelm.objective import penalty_on, shared_rows, total_error
+from jaxelm.preparation import Prepared, fold, prepare, subset
 from jaxelm.readout import fit_readout
 from jaxelm.status import Status, combine, first_failure
 from jaxelm.trainer import TrainInfo, batches
 from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
 
 _MEMBERS = 6
-_FOLDS, _MOST_HELD_OUT = 8, 384
-_SAMPLE_ROWS = 1024
 
 
 class _Settings(NamedTuple):
@@ -132,21 +126,10 @@ def _fit_rbf(
     alpha, learning_rate = cast((alpha, learning_rate), dtype)
     valid = data.rows(dtype).valid & all_finite(jax.tree.map(jnp.sqrt, (alpha, learning_rate)))
     raw, total_weight = shared_rows(data, dtype)
-    count, inputs = raw.x.value.shape
     size = math.ceil(units / members)
     present = units > np.arange(size * members).reshape(size, members).T
-
-    # One draw serves all, since each takes a while to compile.
-    draws = jax.random.uniform(key, (count + members * size * inputs,), jnp.float32).astype(dtype)
-    order, noise = _shuffle(draws[:count], raw.weights), draws[count:].reshape(members, size, -1)
-    live = (raw.weights > 0).sum()
-    picks = order[jnp.arange(min(count, _SAMPLE_ROWS)) % live]
-
-    warp, scaler, of_y, rows = _standardize(raw, data.weights, picks)
-    rows = rows._replace(targets=raw.targets) if classify else rows
-    warped = rows.x.value[:, :inputs]
-    centers = take_rows(warped, order[jnp.arange(members * size) % live]).reshape(noise.shape)
-    log_widths = _starting_log_widths((warped != 0).any(axis=0).sum().astype(dtype), noise)
+    table = prepare(key, raw, data.weights, members, size)
+    rows = table.rows._replace(targets=raw.targets) if classify else table.rows
 
     # A member's penalty is on rows of weight one, and its coefficients count for 1 / members.
     to_whole = members * total_weight / effective_rows(rows)
@@ -157,60 +140,47 @@ def _fit_rbf(
 
     def train_member(numbered: tuple[Array, Units]) -> Descent:
         index, start = numbered
-        kept, held_out = (_subset(rows, order[ranks]) for ranks in _fold(count, index))
+        kept, held_out = (subset(rows, table.order[ranks]) for ranks in fold(len(data.y), index))
         weighted = data.weights is not None
         draw = batches(jax.random.fold_in(key, index), kept, settings.batch_rows, weighted)
         task = Task(draw, held_out, rows, built, steps)
         if classify:
-            return train_classifier(start, task, penalty, relief, _subset(rows, picks))
+            return train_classifier(start, task, penalty, relief, subset(rows, table.sample))
         return train_regressor(start, task, penalty.mean(), relief)
 
-    runs = lax.map(train_member, (jnp.arange(members), Units(centers, log_widths, present)))
-    trained, shape = runs.answer, data.output_shape
-    basis = concat(Linear(scaler), Radial(warp, *(part[present] for part in trained.units[:2])))
-    coef = jnp.vstack(
-        [trained.coef[:, :inputs].mean(0), trained.coef[:, inputs:][present] / members]
-    )
-    intercept, scale, status = trained.intercept.mean(0), jnp.ones((), dtype), Status.OK.value
-    if not classify:
-        coef, intercept = coef * of_y.scale[None], of_y.invert(intercept[None])
-        scale = of_y.scale.reshape(shape)
-    model = Model(basis, coef.reshape(-1, *shape), intercept.reshape(shape), scale, data.classes)
+    starts = Units(table.centers, table.log_widths, jnp.asarray(present))
+    runs = lax.map(train_member, (jnp.arange(members), starts))
+    model, status = _average(runs.answer, present, table, data), jnp.int32(Status.OK.value)
     if alpha is None:
-        alpha = to_whole * jnp.exp(jnp.log(trained.alpha).mean())
+        alpha = to_whole * jnp.exp(jnp.log(runs.answer.alpha).mean())
     elif not classify:
-        model, solved = fit_readout(basis, data, alpha)
+        model, solved = fit_readout(model.basis, data, alpha)
         status = solved.status
 
     loss = total_error(model, raw) + penalty_on(model, Penalty(alpha)) / total_weight
-    losses = runs.losses.mean(0) * jnp.square(scale).sum()
+    losses = runs.losses.mean(0) * jnp.square(model.scale).sum()
     failure = first_failure(
         (valid, Status.BAD_INPUT),
         (~runs.diverged.any(), Status.DIVERGED),
         (all_finite(model), Status.NOT_FINITE),
     )
     model, loss, losses = nan_unless(valid, (model, loss, losses))
-    return model, TrainInfo(
-        combine(failure, status), alpha, loss, losses, None, runs.steps[0], None
-    )
+    status = combine(failure, status)
+    return model, TrainInfo(status, alpha, loss, losses, None, runs.steps[0], None)
 
 
-def _standardize(rows: Rows, weights: Any, sample: Array) -> tuple[Warp, Scaler, Scaler, Rows]:
-    """The warp, the scalers of the inputs and the targets, and the rows as members take them."""
-    x, targets, inputs = rows.x, rows.targets, rows.x.value.shape[1]
-    curve = choose_curve(x, take_rows(x, sample))
-    # Side by side, one scaler is compiled in place of three.
-    table = Inputs(jnp.hstack([jnp.arcsinh(curve(x)), x.value, targets]))
-    if x.remainder is not None:
-        table = table._replace(remainder=jnp.pad(x.remainder, [(0, 0), (inputs, targets.shape[1])]))
-    joint = fit_scaler(table, weights)
-    outer, of_x, of_y = (
-        jax.tree.map(operator.itemgetter(part), joint)
-        for part in (slice(inputs), slice(inputs, 2 * inputs), slice(2 * inputs, None))
-    )
-    both, targets = jnp.split(joint(table), [2 * inputs], axis=1)
-    warp = Warp(curve.shift, curve.scale, curve.offset, outer)
-    return warp, of_x, of_y, Rows(Inputs(both), targets, rows.weights)
+def _average(stack: Member, present: np.ndarray, table: Prepared, data: Data) -> Model:
+    """The mean of a stack of members, as one model in the caller's units."""
+    centers, log_widths, _ = stack.units
+    basis = concat(Linear(table.of_x), Radial(table.warp, centers[present], log_widths[present]))
+    of_rule, of_units = jnp.split(stack.coef, [centers.shape[2]], axis=1)
+    coef = jnp.vstack([of_rule.mean(axis=0), of_units[present] / len(present)])
+    intercept, shape = stack.intercept.mean(axis=0), data.output_shape
+    if data.classes is not None:
+        return Model(basis, coef, intercept, jnp.ones((), coef.dtype), data.classes)
+    coef, intercept = coef * table.of_y.scale[None], table.of_y.invert(intercept[None])
+    scale = table.of_y.scale.reshape(shape)
+    return Model(basis, coef.reshape(-1, *shape), intercept.reshape(shape), scale)
 
 
 def _adam(learning_rate: Array, steps: int, memory: float) -> optax.GradientTransformation:
@@ -219,33 +189,3 @@ def _adam(learning_rate: Array, steps: int, memory: float) -> optax.GradientTran
     return optax.adam(
         lambda step: learning_rate * shape(step), b2=memory, eps=1e-12, eps_root=1e-30
     )
-
-
-def _shuffle(uniform: Array, weights: Array) -> Array:
-    """The rows in the order of draws by weight without replacement, so weightless ones last."""
-    waits = -jnp.log1p(-uniform) / nonzero(weights)
-    return jnp.argsort(lax.stop_gradient(jnp.where(weights > 0, waits, jnp.inf)))
-
-
-def _fold(count: int, index: Array) -> tuple[Array, Array]:
-    """The ranks that a member trains on, and those that it holds out. Rank 0 always trains."""
-    held = min(count // _FOLDS, _MOST_HELD_OUT)
-    stride, first = max(count // max(held, 1), _FOLDS), 1 + index % (_FOLDS - 1)
-    kept = jnp.arange(count - held)
-    skipped = jnp.clip((kept - first) // (stride - 1) + 1, 0, held)
-    return kept + skipped, first + stride * jnp.arange(held)
-
-
-def _subset(rows: Rows, picks: Array) -> Rows:
-    rows = take_rows(rows, picks)
-    return rows._replace(weights=rows.weights / nonzero(rows.weights.sum()))
-
-
-def _starting_log_widths(inputs: Array, noise: Array) -> Array:
-    """A ladder of widths, from about the distance between two rows down, varied by input."""
-    units, inputs = noise.shape[1], jnp.maximum(inputs, 1)
-    widest = jnp.log(1.15 * jnp.sqrt(inputs))
-    # With few inputs, the centres lie close enough for narrower units.
-    narrowest = jnp.minimum(widest - 2, math.log(4) - math.log(units) / inputs)
-    ladder = widest + (narrowest - widest) * jnp.linspace(0, 1, units, dtype=noise.dtype)
-    return ladder[None, :, None] + 1.5 * (noise - 0.5)

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 import jaxelm as je
 from benchmarks import tables
-from jaxelm import plot, rbf
+from jaxelm import plot, preparation
 
 ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
 # 45 units make two groups, one of them padded. Weights always come, so that most tests share
@@ -208,7 +208,7 @@ def test_many_rows_need_no_large_array(key):
 @pytest.mark.parametrize("count", [1, 7, 8, 9, 203, 5000])
 def test_folds_part_the_rows(count):
     with jax.disable_jit():
-        folds = [rbf._fold(count, np.int32(index)) for index in (0, 6)]
+        folds = [preparation.fold(count, np.int32(index)) for index in (0, 6)]
     for kept, held_out in folds:
         assert sorted([*kept.tolist(), *held_out.tolist()]) == list(range(count)) and kept[0] == 0
     assert not set(folds[0][1].tolist()) & set(folds[1][1].tolist())

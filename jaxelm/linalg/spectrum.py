@@ -103,7 +103,7 @@ def decompose(summary: Summary, units: int, span: Span | None, intercept: bool) 
         left=left,
         targets=targets,
         overlap=overlap,
-        rounding=jnp.hypot(jnp.finfo(reach.dtype).eps * reach, blur),
+        rounding=jnp.hypot(jnp.finfo(reach.dtype).eps * system.folds**0.5 * reach, blur),
         means=(mean, target_mean),
         length=length,
         observations=system.observations,
