@@ -1,4 +1,4 @@
-"""What has no peer: first calls, peak memory, growth with the rows, and the share of the machine."""
+"""What has no peer: first calls, peak memory, growth, and the share of the machine."""
 
 import resource
 import sys
@@ -48,7 +48,7 @@ def tables(units=512):
 
     rate = product_rate()
     yield ""
-    yield f"| Rows, {units} units | Seconds | Peak MiB | hpelm's MiB | Of {rate / 1e9:.0f} GFLOP/s |"
+    yield f"| Rows, {units} units | Seconds | Peak MiB | hpelm, MiB | Of {rate / 1e9:.0f} GFLOP/s |"
     yield "| --: | --: | --: | --: | --: |"
     for rows in (100_000, 1_000_000):
         seconds, peak = in_new_process(time_and_memory, "jaxelm", rows, units)

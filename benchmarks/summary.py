@@ -22,7 +22,7 @@ def tables(results):
     for work, group in by_work(results).items():
         yield f"| {work} | {mean_ratio(group):.1f}× | {min(r.ratio for r in group):.1f}× |"
     yield ""
-    yield "| Work | Size | Peer | Ours, s | Peer, s | Ratio | First call, s | Error | Peer's error |"
+    yield "| Work | Size | Peer | Ours, s | Peer, s | Ratio | First, s | Error | Peer's error |"
     yield "| --- | --- | --- | --: | --: | --: | --: | --- | --- |"
     for r in (result for group in by_work(results).values() for result in group):
         times = f"{r.seconds:.3g} | {r.peer_seconds:.3g} | {r.ratio:.1f}× | {r.first_call:.1f}"

@@ -7,26 +7,26 @@ import importlib
 from types import ModuleType
 
 from jaxelm import basis, datasets, metrics, stream
-from jaxelm.elm import fit_elm
-from jaxelm.folds import FoldInfo, cross_validate
-from jaxelm.interpolation import interpolate
-from jaxelm.least_squares import FitInfo, ridge
+from jaxelm.closed_form.folds import FoldInfo, cross_validate
+from jaxelm.closed_form.least_squares import FitInfo, ridge
+from jaxelm.closed_form.pruning import PrefixInfo, prune, score_prefixes
+from jaxelm.closed_form.readout import fit
+from jaxelm.closed_form.selection import PathInfo, path
+from jaxelm.closed_form.textbook import gram, power_series
+from jaxelm.closed_form.uncertainty import Posterior, fit_posterior, predict_interval, predict_std
+from jaxelm.core.status import Status
+from jaxelm.files.storage import load, save
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
-from jaxelm.objective import loss
-from jaxelm.parameters import partition
-from jaxelm.pruning import PrefixInfo, prune, score_prefixes
-from jaxelm.rbf import fit_rbf
-from jaxelm.readout import fit
-from jaxelm.rules import explain, fit_rule, rule
-from jaxelm.selection import PathInfo, path
-from jaxelm.softmax import fit_softmax
-from jaxelm.status import Status
-from jaxelm.storage import load, save
-from jaxelm.svm import fit_svm, keep_support_vectors
-from jaxelm.textbook import gram, power_series
-from jaxelm.trainer import TrainInfo, train
-from jaxelm.uncertainty import Posterior, fit_posterior, predict_interval, predict_std
-from jaxelm.votes import fit_votes
+from jaxelm.recipes.elm import fit_elm
+from jaxelm.recipes.interpolation import interpolate
+from jaxelm.recipes.rbf import fit_rbf
+from jaxelm.recipes.rules import explain, fit_rule, rule
+from jaxelm.recipes.svm import fit_svm, keep_support_vectors
+from jaxelm.recipes.votes import fit_votes
+from jaxelm.training.objective import loss
+from jaxelm.training.parameters import partition
+from jaxelm.training.softmax import fit_softmax
+from jaxelm.training.trainer import TrainInfo, train
 from jaxelm.weighting import weigh_classes
 
 __all__ = [

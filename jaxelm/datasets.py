@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm import checks
-from jaxelm.transforms import compiled, float_type, nan_unless
+from jaxelm.core import checks
+from jaxelm.core.transforms import compiled, float_type, nan_unless
 
 __all__ = ["Split", "curve", "noisy_curve", "noisy_rule", "rule_and_exceptions"]
 

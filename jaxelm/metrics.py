@@ -9,10 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm import checks
-from jaxelm.data import as_targets
+from jaxelm.core import checks
+from jaxelm.core.data import as_targets
+from jaxelm.core.transforms import cast, compiled, float_type, nan_unless
 from jaxelm.linalg.products import norm
-from jaxelm.transforms import cast, compiled, float_type, nan_unless
 
 __all__ = ["accuracy", "calibration_error", "log_loss", "rmse"]
 

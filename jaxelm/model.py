@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import STATIC, Basis, check_basis, count_units, evaluate
-from jaxelm.chunks import chunk_rows, map_chunks
-from jaxelm.data import Inputs, as_inputs
+from jaxelm.core.chunks import chunk_rows, map_chunks
+from jaxelm.core.data import Inputs, as_inputs
+from jaxelm.core.transforms import cast, compiled, float_type
 from jaxelm.linalg.products import thin_matmul
-from jaxelm.transforms import cast, compiled, float_type
 
 
 @jax.tree_util.register_dataclass

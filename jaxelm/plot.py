@@ -13,14 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Ellipse
 
-from jaxelm import checks
 from jaxelm.basis.base import Basis, check_basis
 from jaxelm.basis.combined import parts_of
 from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.voting import Tally
-from jaxelm.data import as_inputs, as_targets
+from jaxelm.core import checks
+from jaxelm.core.data import as_inputs, as_targets
 from jaxelm.model import Model, check_model, features, predict, predict_label
-from jaxelm.rules import explain
+from jaxelm.recipes.rules import explain
 
 __all__ = ["centers", "data", "fit", "losses", "predictions", "regions", "rule", "sweep"]
 

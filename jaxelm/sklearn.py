@@ -18,11 +18,11 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxelm.basis.hidden_layer import Activation
-from jaxelm.data import as_weights
-from jaxelm.elm import fit_elm
+from jaxelm.core.data import as_weights
+from jaxelm.core.status import Status
 from jaxelm.model import predict, predict_label, predict_proba
-from jaxelm.rbf import fit_rbf
-from jaxelm.status import Status
+from jaxelm.recipes.elm import fit_elm
+from jaxelm.recipes.rbf import fit_rbf
 from jaxelm.weighting import weigh_classes
 
 __all__ = ["ELMClassifier", "ELMRegressor", "RBFClassifier", "RBFRegressor"]

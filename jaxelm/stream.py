@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxelm import checks, stream_state
 from jaxelm.basis.base import Basis, check_basis, count_units
-from jaxelm.data import Data, Inputs, as_data
-from jaxelm.least_squares import FitInfo, check_penalty, solve_each
+from jaxelm.closed_form.least_squares import FitInfo, check_penalty, solve_each
+from jaxelm.closed_form.readout import as_model
+from jaxelm.core import checks
+from jaxelm.core.data import Data, Inputs, as_data
+from jaxelm.core.status import combine
+from jaxelm.core.transforms import cast, compiled, float_type
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.readout import as_model
-from jaxelm.status import combine
-from jaxelm.stream_state import State
-from jaxelm.transforms import cast, compiled, float_type
+from jaxelm.streaming import state as stream_state
+from jaxelm.streaming.state import State
 
 __all__ = ["State", "fit", "init", "merge", "solve", "update"]
 

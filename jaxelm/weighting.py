@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm import checks
-from jaxelm.data import as_targets, as_weights, valid_weights
+from jaxelm.core import checks
+from jaxelm.core.data import as_targets, as_weights, valid_weights
+from jaxelm.core.transforms import compiled, float_type, nan_unless
 from jaxelm.linalg.products import nonzero
-from jaxelm.transforms import compiled, float_type, nan_unless
 
 
 def weigh_classes(

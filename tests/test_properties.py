@@ -1,4 +1,4 @@
-"""Properties that hold for any data. `--hypothesis-profile=long` tries many more cases and shapes."""
+"""Properties that hold for any data. `--hypothesis-profile=long` tries many more cases."""
 
 import collections
 

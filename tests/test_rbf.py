@@ -10,7 +10,8 @@ from sklearn.linear_model import Ridge
 
 import jaxelm as je
 from benchmarks import tables
-from jaxelm import plot, preparation
+from jaxelm import plot
+from jaxelm.recipes import preparation
 
 ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
 # 45 units make two groups, one of them padded. Weights always come, so that most tests share

@@ -18,8 +18,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxelm as je
-from jaxelm.sharding import device_count
-from jaxelm.transforms import compiled
+from jaxelm.core.sharding import device_count
+from jaxelm.core.transforms import compiled
 from tests.test_stream import distance, reference
 
 ROOT = Path(__file__).parents[1]

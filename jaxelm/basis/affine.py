@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxelm.basis.base import Basis
 from jaxelm.basis.scaling import ScaledBasis, fit_scaler
-from jaxelm.data import as_inputs, as_weights
+from jaxelm.core.data import as_inputs, as_weights
 
 
 @jax.tree_util.register_dataclass

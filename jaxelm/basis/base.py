@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.data import Inputs
-from jaxelm.transforms import cast, float_type
+from jaxelm.core.data import Inputs
+from jaxelm.core.transforms import cast, float_type
 
 STATIC = {"static": True}
 

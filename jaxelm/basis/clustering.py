@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm import checks
 from jaxelm.basis.scaling import Scaler, fit_scaler, row_shares
-from jaxelm.chunks import chunk_rows, map_chunks, take_rows
-from jaxelm.data import Inputs, as_inputs, as_weights
+from jaxelm.core import checks
+from jaxelm.core.chunks import chunk_rows, map_chunks, take_rows
+from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
 
 STEPS = 300
 # Lloyd's steps end when the centres' squared movement is this share of an input's variance.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import Basis, check_basis, evaluate
-from jaxelm.data import Inputs
+from jaxelm.core.data import Inputs
 
 
 @jax.tree_util.register_dataclass

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxelm.core.transforms import any_member
 from jaxelm.linalg.products import matmul
-from jaxelm.transforms import any_member
 
 # Up to here, subtracting input by input is as fast as a matrix product.
 _FEW_INPUTS = 3

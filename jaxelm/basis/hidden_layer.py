@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm import checks
 from jaxelm.basis.base import STATIC
 from jaxelm.basis.scaling import ScaledBasis, fit_scaler, identity_scaler, row_shares
-from jaxelm.data import Inputs, as_inputs, as_weights
+from jaxelm.core import checks
+from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.transforms import cast, compiled, float_type, nan_unless
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
-from jaxelm.transforms import cast, compiled, float_type, nan_unless
 
 Activation = str | Callable[[Array], Array]
 

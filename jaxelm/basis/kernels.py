@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm import checks
+from jaxelm.core import checks
 from jaxelm.linalg.products import nonzero, safe_sqrt
 
 Kernel = str | Callable[[Array], Array]

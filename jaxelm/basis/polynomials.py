@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm import checks
 from jaxelm.basis.base import STATIC
 from jaxelm.basis.scaling import ScaledBasis, Scaler, fit_scaler, row_shares
-from jaxelm.data import Inputs, as_inputs, as_weights
+from jaxelm.core import checks
+from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.transforms import cast, compiled, float_type
 from jaxelm.linalg.products import nonzero
-from jaxelm.transforms import cast, compiled, float_type
 
 
 @jax.tree_util.register_dataclass

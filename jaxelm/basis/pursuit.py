@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxelm.basis.clustering import draw_rows
 from jaxelm.basis.distances import squared_distances
-from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.linalg.products import matmul, nonzero
 
 _CANDIDATES = 64

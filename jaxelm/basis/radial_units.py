@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm import checks
 from jaxelm.basis.base import STATIC
 from jaxelm.basis.clustering import find_centers, isotropic_scaler, nearest, rescaled
 from jaxelm.basis.distances import squared_distances
 from jaxelm.basis.kernels import SMOOTH_IN_Q, Kernel, apply_kernel, check_kernel, normalized_kernel
 from jaxelm.basis.scaling import ScaledBasis, fit_scaler, row_shares
-from jaxelm.chunks import chunk_rows, map_chunks
-from jaxelm.data import Inputs, as_inputs, as_weights
+from jaxelm.core import checks
+from jaxelm.core.chunks import chunk_rows, map_chunks
+from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
 from jaxelm.linalg.products import nonzero
-from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
 
 # The default width, in distances to the next centre: neighbours overlap well.
 _OVERLAP = 1.5

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.basis.base import Basis
-from jaxelm.data import Inputs, valid_weights
+from jaxelm.core.data import Inputs, valid_weights
+from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
 from jaxelm.linalg.products import nonzero, safe_sqrt
-from jaxelm.transforms import all_finite, cast, compiled, float_type, nan_unless
 
 
 @jax.tree_util.register_dataclass

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.scaling import Scaler
-from jaxelm.data import Inputs
+from jaxelm.core.data import Inputs
 from jaxelm.linalg.products import nonzero
 
 # The curves to choose from: where among the sorted rows each is centred, and how far it stays

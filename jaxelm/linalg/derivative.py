@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, thin_matmul
 from jaxelm.linalg.solution import Penalty, Solution

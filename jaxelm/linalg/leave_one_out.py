@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
 from jaxelm.linalg.spectrum import Spectrum

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxelm.core.transforms import select
 from jaxelm.linalg.products import nonzero
 from jaxelm.linalg.system import System
 from jaxelm.linalg.trial import Options, Trial, attempt, tolerance
-from jaxelm.transforms import select
 
 # Plain GCV often has a false minimum where the model interpolates. This overcharge removes it.
 _FREEDOM_COST = 1.1

@@ -9,12 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.core.chunks import chunk_rows, sum_chunks
+from jaxelm.core.transforms import all_finite
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.trial import tolerance
-from jaxelm.transforms import all_finite
 
 # Two such numbers multiply exactly, and 2¹³ of their products add up exactly.
 _HIGH_BITS = 20

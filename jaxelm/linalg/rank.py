@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxelm.core.transforms import all_finite, any_member, select
 from jaxelm.linalg.probes import probes
 from jaxelm.linalg.products import matmul, norm
 from jaxelm.linalg.summary import triangulate
 from jaxelm.linalg.system import Factor
-from jaxelm.transforms import all_finite, any_member, select
 
 _CLEAR_GAP = 30
 

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxelm.core.status import Status, first_failure
+from jaxelm.core.transforms import all_finite
 from jaxelm.linalg.penalty import choose
 from jaxelm.linalg.products import matmul
 from jaxelm.linalg.rank import NullSpace
 from jaxelm.linalg.summary import Span, Summary
 from jaxelm.linalg.system import prepare
 from jaxelm.linalg.trial import Options, attempt, tolerance
-from jaxelm.status import Status, first_failure
-from jaxelm.transforms import all_finite
 
 
 class Penalty(NamedTuple):

@@ -2,6 +2,7 @@
 
 from jax import Array, lax
 
+from jaxelm.core.transforms import any_member
 from jaxelm.linalg import whitening
 from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.polish import polish
@@ -9,7 +10,6 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.rank import no_null_space
 from jaxelm.linalg.solution import Penalty, Solution, solve_summary
 from jaxelm.linalg.summary import by_qr, by_span, suits_qr
-from jaxelm.transforms import any_member
 
 METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxelm.core.transforms import all_finite, any_member
 from jaxelm.linalg import whitening
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
@@ -12,7 +13,6 @@ from jaxelm.linalg.solution import Solution
 from jaxelm.linalg.summary import Span, Summary, by_qr, by_span, suits_qr
 from jaxelm.linalg.system import prepare
 from jaxelm.linalg.trial import tolerance
-from jaxelm.transforms import all_finite, any_member
 
 _LEADING_SHARE = 8
 # In multiples of a value's rounding: below which it counts as zero, and where that is in doubt.

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.chunks import chunk_rows, sum_chunks
+from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.linalg.leave_one_out import Sums, centred_chunk, leave_out
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.chunks import chunk_rows, fold_chunks, sum_chunks
+from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
 

@@ -14,7 +14,7 @@ class System(NamedTuple):
     """A summary with its intercept eliminated, and each column divided by its length.
 
     Attributes:
-        rows, gram, spread, blur, noise, folds: as in `Summary`, over the units and then the outputs.
+        rows, gram, spread, blur, noise, folds: as in `Summary`, over units and then outputs.
         mean: what centred each column; zero without an intercept.
         scale: what each column was divided by.
         size: each unit's length as the basis gave it, against which it was rounded.

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxelm.chunks import chunk_rows, per_lane, sum_chunks
+from jaxelm.core.chunks import chunk_rows, per_lane, sum_chunks
+from jaxelm.core.sharding import device_count
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm
 from jaxelm.linalg.summary import Summary, tally_weights
-from jaxelm.sharding import device_count
 
 _SKETCH_CHUNKS = 4
 _FLOOR_IN_EPS = 32
@@ -131,8 +131,8 @@ def _whitener(scale: Any, frame: Array) -> Callable[..., list[Array]]:
         white = white + matmul(inverse, head - matmul(corner, white))
         cut = [len(matrix) + 1 - leading]
         rest = matrix[leading - 1 :], targets
-        rest = zip(rest, jnp.split(shrink[leading:], cut), jnp.split(coupling, cut), strict=True)
-        return [white, *(factor * part - matmul(tie, white) for part, factor, tie in rest)]
+        tied = zip(rest, jnp.split(shrink[leading:], cut), jnp.split(coupling, cut), strict=True)
+        return [white, *(factor * part - matmul(tie, white) for part, factor, tie in tied)]
 
     return whiten_leading
 

@@ -1,0 +1,1 @@
+"""Readouts from the solver, and what one factorisation tells about them."""

@@ -1,0 +1,182 @@
+"""Cross-validation from one summary of each fold, so that the rows are read once."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxelm.basis.base import Basis, check_basis, count_units
+from jaxelm.closed_form.readout import as_problem
+from jaxelm.closed_form.selection import check_alphas, least_sound
+from jaxelm.core import checks
+from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
+from jaxelm.core.data import Data, as_data
+from jaxelm.core.status import Outcome, Status
+from jaxelm.core.transforms import compiled, float_type
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.running import Moments
+from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.solver import solve
+from jaxelm.linalg.spectrum import decompose, shrink
+from jaxelm.linalg.summary import exact_summary
+from jaxelm.linalg.tangents import derived_as
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FoldInfo(Outcome):
+    """What cross-validation reports, for each penalty.
+
+    Attributes:
+        status: a `Status` value, which is `OK` only if every fold's fit is.
+        mse: `(penalties,)` held-out mean squared errors, over rows by weight and over outputs.
+        by_fold: `(penalties, folds)`, the same within each fold; NaN for a fold of no weight.
+    """
+
+    mse: Array
+    by_fold: Array
+
+    @property
+    def best(self) -> Array:
+        """The index of the least `mse` among the penalties that are `ok`; 0 if none is."""
+        return least_sound(self.mse, self.ok)
+
+
+def cross_validate(
+    basis: Basis,
+    x: Any,
+    y: Any,
+    alphas: Any,
+    *,
+    folds: int = 5,
+    groups: Any = None,
+    weights: Any = None,
+    intercept: bool = True,
+    classes: int | None = None,
+    max_bytes: int = checks.MAX_BYTES,
+) -> FoldInfo:
+    """The k-fold error of `fit` for each of `alphas`, with the basis fixed.
+
+    It is differentiable like `path`, at the price of one fit for each fold and penalty.
+
+    Args:
+        alphas: `(penalties,)`.
+        folds: how many. Without `groups`, row `i` is in fold `i % folds`.
+        groups: `(rows,)` names or numbers. The rows of a group share a fold, and groups are dealt
+            to the smallest fold, largest first. They fix shapes, so they cannot be traced.
+            The other arguments are as in `fit`.
+    """
+    data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
+    members = _deal(groups, len(data.y), checks.size("folds", folds, least=2))
+    side = count_units(check_basis(basis), data.x) + max(data.output_shape, default=1)
+    needed = (16 + 4 * folds) * side**2 * float_type(basis, data.numbers).itemsize
+    work = f"Cross-validation with {folds:,} folds and {side:,} columns"
+    checks.memory(work, needed, max_bytes, "Use fewer folds or units, or jaxelm.path")
+    return _cross_validate(basis, data, alphas, members, checks.flag("intercept", intercept))
+
+
+def _deal(groups: Any, rows: int, folds: int) -> np.ndarray:
+    """The rows of each fold, padded with −1 to one length."""
+    if checks.is_traced(groups):
+        raise TypeError("groups is traced; expected values. Close over it as a NumPy array.")
+    if groups is None:
+        fold = np.arange(rows) % folds
+    else:
+        groups = np.asarray(groups)
+        if groups.shape != (rows,):
+            raise ValueError(f"groups has shape {groups.shape}; expected one per row, ({rows},).")
+        checks.require("groups", groups, lambda xp, name: name == name, "no missing name")
+        _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        homes, loads = np.zeros_like(sizes), np.zeros(folds)
+        for index in np.argsort(-sizes, kind="stable"):
+            homes[index] = loads.argmin()
+            loads[homes[index]] += sizes[index]
+        fold = homes[group]
+    counts = np.bincount(fold)
+    if len(counts) < folds:
+        what = "rows" if groups is None else "groups"
+        raise ValueError(f"folds is {folds}; expected at most the number of {what}, {len(counts)}.")
+    members = np.full((folds, counts.max()), -1, np.int32)
+    members[np.arange(counts.max())[None] < counts[:, None]] = np.argsort(fold, kind="stable")
+    return members
+
+
+@compiled("intercept")
+def _cross_validate(
+    basis: Basis, data: Data, alphas: Array, members: Array, intercept: bool
+) -> FoldInfo:
+    dtype = float_type(basis, data.numbers)
+    rows, alphas = data.rows(dtype), alphas.astype(dtype)
+    problem = as_problem(basis, rows)
+    shares = jnp.where(members >= 0, rows.weights[members], 0).sum(axis=1) / rows.weights.sum()
+    valid = rows.valid & (jnp.count_nonzero(shares) > 1) & (alphas >= 0) & (alphas < jnp.inf)
+    parts, statuses = _from_summaries(*lax.stop_gradient((problem, alphas)), members, intercept)
+    parts = derived_as(
+        functools.partial(_by_refits, intercept), parts, (problem, alphas), (members,)
+    )
+    parts = jnp.where(valid[None], parts, jnp.nan)
+    status = jnp.where(valid, statuses.max(axis=0), Status.BAD_INPUT.value)
+    by_fold = jnp.where(shares[None] > 0, parts.T / nonzero(shares)[None], jnp.nan)
+    return FoldInfo(status, parts.sum(axis=0), by_fold)
+
+
+def _take(problem: Problem, members: Array) -> Problem:
+    rows, targets = take_rows(problem.pairs, jnp.maximum(members, 0))
+    weights = jnp.where(members >= 0, problem.weights[members], 0)
+    return Problem(problem.expand, rows, targets, weights)
+
+
+def _from_summaries(
+    problem: Problem, alphas: Array, members: Array, intercept: bool
+) -> tuple[Array, Array]:
+    """Each fold's part of the mean squared error, and its status: both `(folds, penalties)`."""
+    empty, root = Moments.empty(problem.width, alphas.dtype), jnp.sqrt(problem.weights.sum())
+    size = chunk_rows(problem.width, least=4 * problem.width)
+
+    def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
+        ones = jnp.ones_like(weights)
+        return moments.absorb(problem.columns(pairs, ones, None)[1:], weights, ones)
+
+    def forward(before: Moments, members: Array) -> tuple[Moments, tuple[Moments, Moments]]:
+        fold = _take(problem, members)
+        own = fold_chunks(absorb, empty, fold.pairs, fold.weights, size, Moments.join)
+        return before.join(own), (before, own)
+
+    def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
+        before, own = pair
+        summary = exact_summary(*before.join(after))._replace(folds=1 + members.size // size)
+        spectrum = decompose(summary, problem.units, None, intercept)
+        matrix, targets = jnp.split(
+            own.about(jnp.concatenate(spectrum.means))[:, 1:] / root, [problem.units], axis=1
+        )
+
+        def score(alpha: Array) -> tuple[Array, Array]:
+            solution = shrink(spectrum, alpha)[0]
+            squares = jnp.square(matmul(matrix, solution.coef) - targets).sum(axis=0).mean()
+            return squares, solution.status(jnp.bool_(True))
+
+        return after.join(own), jax.vmap(score)(alphas)
+
+    return lax.scan(backward, empty, lax.scan(forward, empty, members)[1], reverse=True)[1]
+
+
+def _by_refits(intercept: bool, problem: Problem, alphas: Array, members: Array) -> Array:
+    """The same parts from the rows, for their derivatives."""
+
+    def part(members: Array, alpha: Array) -> Array:
+        others = problem.weights.at[members].set(0, mode="drop", wrap_negative_indices=False)
+        solution = solve(problem._replace(weights=others), Penalty(alpha), intercept)
+
+        def squares(pairs: Any, weights: Array) -> Array:
+            fitted = matmul(problem.expand(pairs[0]), solution.coef) + solution.intercept[None]
+            return (weights[:, None] * jnp.square(fitted - pairs[1])).sum(axis=0).mean()
+
+        fold, size = _take(problem, members), chunk_rows(problem.width)
+        return sum_chunks(squares, fold.pairs, fold.weights / problem.weights.sum(), size)
+
+    return lax.map(lambda members: lax.map(functools.partial(part, members), alphas), members)

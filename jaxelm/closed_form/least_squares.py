@@ -1,0 +1,155 @@
+"""Ridge regression on a given matrix, and what every closed-form fit shares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm.core import checks
+from jaxelm.core.data import as_targets, as_weights, valid_weights
+from jaxelm.core.status import Outcome
+from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.solution import Penalty, Solution
+from jaxelm.linalg.solver import METHODS, solve, working_bytes
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FitInfo(Outcome):
+    """What a closed-form fit reports.
+
+    Attributes:
+        status: a `Status` value; `ok` says whether it is `OK`.
+        alpha: the penalty used, given or chosen.
+        error: an estimate of how far rounding moved the fitted values, relative to the targets.
+            Above 1e-3 in float32, or 1e-6 in float64, the status is `INACCURATE`.
+        freedom: the effective number of coefficients, the intercept aside. Past 64 units it is
+            a randomised estimate, good to a few units.
+    """
+
+    alpha: Array
+    error: Array
+    freedom: Array
+
+
+def ridge(
+    a: Any,
+    b: Any,
+    alpha: Any,
+    *,
+    weights: Any = None,
+    penalty_weights: Any = None,
+    method: str = "auto",
+    max_bytes: int = checks.MAX_BYTES,
+) -> tuple[Array, FitInfo]:
+    """Minimises `Σ weights · (a @ coef − b)² + alpha · Σ penalty_weights · coef²`.
+
+    There is no intercept and no scaling. The derivative is implicit, forward and reverse, in
+    every array; a chosen penalty counts as a constant.
+
+    Args:
+        a: `(rows, columns)`, tall or wide, of any rank.
+        b: `(rows,)` or `(rows, outputs)`.
+        alpha: the penalty, one for all outputs or one for each. Zero gives least squares, and on
+            a singular problem its solution of least norm. `None` chooses one penalty for all
+            outputs by generalised cross-validation.
+        weights: `(rows,)`. Whole numbers act as repeated rows.
+        penalty_weights: `(columns,)`. A zero leaves that column unpenalised.
+        method: `"auto"` takes `"qr"` for small problems and `"sketch"` for large ones.
+            `"sketch"` whitens the columns before it forms their Gram matrix, and repeats that
+            only if its error estimate asks for it. `"cholesky"` solves the plain normal
+            equations: it is the fastest, squares the condition number, and is flagged where that
+            matters. `"qr"` uses Householder steps alone. `"svd"` is `"qr"` with the rank always
+            read from an SVD, which the others do only when in doubt. Every method solves a wide
+            problem by QR in the span of its rows.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        `coef`, `(columns,)` or `(columns, outputs)`, and a `FitInfo`.
+    """
+    a = checks.to_float(checks.finite("a", a))
+    if a.ndim != 2 or a.size == 0:
+        raise ValueError(
+            f"a has shape {a.shape}; expected (rows, columns), with at least one each."
+        )
+    b = as_targets(b, len(a), name="b")
+    penalty = check_penalty(alpha, penalty_weights, a.shape[1], b.shape[1:])
+    check_memory(len(a), a.shape[1], b.shape[1:], float_type(a, b), penalty, max_bytes)
+    method = checks.choice("method", method, METHODS)
+    return _ridge(a, b, as_weights(weights, len(a)), penalty, method)
+
+
+def check_penalty(alpha: Any, weights: Any, units: int, outputs: tuple[int, ...]) -> Penalty:
+    """Checks `alpha` and `penalty_weights`, for predictions of shape `outputs` in each row."""
+    if alpha is not None:
+        alpha = checks.non_negative("alpha", alpha)
+        if alpha.shape not in ((), outputs):
+            each = f", or one per output, {outputs}" if outputs else ""
+            raise ValueError(
+                f"alpha has shape {alpha.shape}; expected one number{each}. "
+                "Use jax.vmap or jaxelm.path to sweep it."
+            )
+    if weights is not None:
+        weights = checks.non_negative("penalty_weights", weights)
+        if weights.shape != (units,):
+            raise ValueError(
+                f"penalty_weights has shape {weights.shape}; expected one per column, ({units},)."
+            )
+    return Penalty(alpha, weights)
+
+
+def check_memory(
+    rows: int, units: int, outputs: tuple[int, ...], dtype: Any, penalty: Penalty, max_bytes: int
+) -> None:
+    """Refuses a solve that would not fit in `max_bytes`."""
+    needed = working_bytes(rows, units, sum(outputs), dtype.itemsize, penalty)
+    checks.memory(
+        f"A solve with {rows:,} rows and {units:,} columns",
+        needed * (1 if penalty.alpha is None else penalty.alpha.size),
+        max_bytes,
+        "Use fewer units, such as basis.radial(key, x, 1000) in place of a centre on every row",
+    )
+
+
+def valid_penalty(penalty: Penalty) -> Array:
+    """What `check_penalty` ensures for concrete values, for traced ones."""
+    return all_finite(penalty) & all_finite(jax.tree.map(jnp.sqrt, penalty))
+
+
+def solve_each(solver: Any, penalty: Penalty, valid: Array) -> tuple[Solution, FitInfo]:
+    """Runs `solver(penalty)` for a scalar penalty, or once per output, and reports on it.
+
+    Outputs with their own penalties share the pass over the rows, as in any sweep.
+    """
+    valid &= valid_penalty(penalty)
+    if penalty.alpha is None or penalty.alpha.ndim == 0:
+        solution = solver(penalty)
+    else:
+        each = jax.vmap(lambda alpha: solver(penalty._replace(alpha=alpha)))(penalty.alpha)
+        own = {
+            name: jnp.diagonal(getattr(each, name), axis1=0, axis2=-1)
+            for name in ("coef", "intercept", "error", "length", "residual")
+        }
+        shared = {name: getattr(each, name)[0] for name in ("finite", "observations", "total")}
+        solution = each._replace(**own, **shared)
+    info = FitInfo(solution.status(valid), solution.alpha, solution.error.max(), solution.freedom)
+    coef, intercept = nan_unless(valid, (solution.coef, solution.intercept))
+    return solution._replace(coef=coef, intercept=intercept), info
+
+
+@compiled("method")
+def _ridge(
+    a: Array, b: Array, weights: Array | None, penalty: Penalty, method: str
+) -> tuple[Array, FitInfo]:
+    dtype = float_type(a, b)
+    weights = jnp.ones(len(a), dtype) if weights is None else weights.astype(dtype)
+    targets = b.astype(dtype).reshape(len(b), -1)
+    problem = Problem(jax.tree_util.Partial(jnp.asarray), a, targets, weights)
+    valid = all_finite((a, b)) & valid_weights(weights)
+    solution, info = solve_each(
+        lambda penalty: solve(problem, penalty, False, method), cast(penalty, dtype), valid
+    )
+    return solution.coef.reshape(a.shape[1], *b.shape[1:]), info

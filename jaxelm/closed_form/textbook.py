@@ -1,0 +1,101 @@
+"""What a textbook writes down, and a fit has no need to form."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxelm.basis.affine import Constant
+from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
+from jaxelm.basis.combined import parts_of
+from jaxelm.basis.polynomials import Polynomial, count_terms, factors
+from jaxelm.core import checks
+from jaxelm.core.chunks import chunk_rows, sum_chunks
+from jaxelm.core.data import Inputs, as_inputs, as_weights, valid_weights
+from jaxelm.core.transforms import all_finite, compiled, float_type, nan_unless
+from jaxelm.linalg.products import matmul
+from jaxelm.model import Model, check_model
+
+
+def gram(basis: Basis, x: Any, *, weights: Any = None, max_bytes: int = checks.MAX_BYTES) -> Array:
+    """The `(units, units)` Gram matrix `Aᵀ·diag(weights)·A` of `A = features(basis, x)`.
+
+    It is summed chunk by chunk, so `A` is never held whole. Its condition number is the square
+    of `A`'s: to solve, use `fit` or `ridge`.
+    """
+    inputs = as_inputs(x)
+    units = count_units(check_basis(basis), inputs)
+    needed = 3 * units**2 * float_type(basis, inputs).itemsize
+    checks.memory(f"A Gram matrix of {units:,} units", needed, max_bytes, "Use fewer units")
+    return _gram(basis, inputs, as_weights(weights, len(inputs.value)))
+
+
+def power_series(model: Model) -> tuple[np.ndarray, Array]:
+    """A polynomial model in plain powers of the raw inputs.
+
+    `predict(model, x)` equals `Σ_t coef[t] · Π_i x[i] ** powers[t, i]`. Far from the origin these
+    terms are huge and cancel, so read them, but predict with the model.
+
+    Args:
+        model: fitted on `basis.polynomial`, alone or beside `basis.constant()`.
+
+    Returns:
+        `powers`, `(terms, inputs)` integers, and `coef`, `(terms,)` or `(terms, outputs)`. The
+        constant comes first, so for one input `coef[k]` multiplies `x ** k`.
+    """
+    parts = parts_of(check_model(model).basis)
+    others = [part for part in parts if not isinstance(part, Constant)]
+    if len(others) != 1 or not isinstance(others[0], Polynomial):
+        raise TypeError(
+            f"model's basis is {' and '.join(type(part).__name__ for part in parts)}; "
+            "expected one basis.polynomial, alone or beside basis.constant()."
+        )
+    return _powers(others[0]), _power_series(model, at=[p is others[0] for p in parts].index(True))
+
+
+@compiled()
+def _gram(basis: Basis, x: Inputs, weights: Array | None) -> Array:
+    dtype = float_type(basis, x)
+    weights = jnp.ones(len(x.value), dtype) if weights is None else weights.astype(dtype)
+
+    def term(chunk: Inputs, weights: Array) -> Array:
+        values = evaluate(basis, chunk)
+        values = jnp.where(weights[:, None] > 0, values, 0)
+        return matmul(values.T * weights[None], values)
+
+    total = sum_chunks(term, x, weights, chunk_rows(count_units(basis, x), least=1024))
+    return nan_unless(all_finite(x) & valid_weights(weights), (total + total.T) / 2)
+
+
+def _powers(basis: Polynomial) -> np.ndarray:
+    inputs = len(basis.scaler.shift)
+    powers = np.zeros((1 + count_terms(inputs, basis.degree), inputs), np.int32)
+    for power, index in zip(*np.divmod(factors(inputs, basis.degree), inputs), strict=True):
+        powers[np.arange(1, len(powers)), index] += power
+    return powers
+
+
+@compiled("at")
+def _power_series(model: Model, at: int) -> Array:
+    basis: Any = parts_of(model.basis)[at]
+    powers, scaler = _powers(basis), basis.scaler
+    before, own, after = jnp.split(model.coef, [at, at + len(powers) - 1])
+    constant = model.intercept + before.sum(axis=0) + after.sum(axis=0)
+    origin = scaler.shift / scaler.scale + scaler.offset
+
+    def times_z(series: Array) -> Array:
+        return jnp.roll(series, 1, axis=1) / scaler.scale[:, None] - origin[:, None] * series
+
+    # alone[k, i, j] is the coefficient of x_i ** j in the kth polynomial of input i.
+    alone = basis.climb(
+        jnp.zeros((len(origin), basis.degree + 1), own.dtype).at[:, 0].set(1), times_z
+    )
+
+    def include(change: Array, one_input: Any) -> tuple[Array, None]:
+        table, power = one_input
+        return change * table[power[None], power[:, None]], None
+
+    start = jnp.ones((len(powers),) * 2, alone.dtype)
+    change = lax.scan(include, start, (alone.swapaxes(0, 1), powers.T))[0]
+    return matmul(change, jnp.concatenate([constant[None], own]))

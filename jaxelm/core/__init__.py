@@ -1,0 +1,1 @@
+"""What every layer shares: checks, data, statuses, chunks and devices."""

@@ -1,0 +1,161 @@
+"""Loops over rows in chunks, so that a rows × units matrix never exists whole.
+
+`rows` is any pytree whose leaves share their first axis. The last chunk is padded with copies
+of the last row, which keeps it finite; the folds give those copies zero weight.
+
+On a mesh the rows are first cut into one lane for each device, and the loop is mapped over the
+lanes. The compiler then leaves each lane where its rows are, and only the totals cross over.
+(`shard_map` says the same, but JAX cannot differentiate what its loops close over.)
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxelm.core.sharding import device_count
+
+Total = TypeVar("Total")
+
+_CACHED_ELEMENTS = 2**18
+_ACCELERATOR_ELEMENTS = 2**26
+
+
+def chunk_rows(columns: int, least: int = 64) -> int:
+    """How many rows of `columns` numbers to take at once.
+
+    A CPU wants a chunk in its cache, and an accelerator wants enough work to fill it.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    return max(least, (_CACHED_ELEMENTS if on_cpu else _ACCELERATOR_ELEMENTS) // max(columns, 1))
+
+
+def row_count(rows: Any) -> int:
+    """The length of the first axis."""
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def fold_chunks(
+    step: Callable[[Total, Any, Array], Total],
+    start: Total,
+    rows: Any,
+    weights: Array,
+    size: int,
+    merge: Callable[[Total, Total], Total],
+) -> Total:
+    """Runs `total = step(total, chunk, chunk_weights)` over chunks of at most `size` rows.
+
+    `merge` joins the totals of disjoint sets of rows, and `start` must be neutral for it.
+    """
+    lanes = device_count(rows)
+    if lanes == 1:
+        return _fold(step, start, rows, weights, size)
+    totals = jax.vmap(lambda own: _fold(step, start, own[0], own[1], size))(
+        _deal(rows, weights, lanes)
+    )
+    return lax.scan(lambda total, part: (merge(total, part), None), start, totals)[0]
+
+
+def sum_chunks(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
+    """The sum of the pytrees `term(chunk, chunk_weights)`, in which zero weights add nothing."""
+    lanes = device_count(rows)
+    if lanes == 1:
+        return _sum(term, rows, weights, size)
+    totals = jax.vmap(lambda own: _sum(term, own[0], own[1], size))(_deal(rows, weights, lanes))
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), totals)
+
+
+def map_chunks(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
+    """`apply(rows)` for a function that treats each row alone, computed chunk by chunk."""
+    count, lanes = row_count(rows), device_count(rows)
+    if jax.export.is_symbolic_dim(count):
+        # Mapped over single rows, `apply` never meets the unknown size.
+        return _unsplit(jax.vmap(apply)(jax.tree.map(lambda leaf: leaf[:, None], rows)), count)
+    if count <= size:
+        return apply(rows)
+    if lanes == 1:
+        return _map(apply, rows, size)
+    return _unsplit(jax.vmap(lambda own: _map(apply, own, size))(_split(rows, lanes)), count)
+
+
+def take_rows(rows: Total, picks: Array) -> Total:
+    """Each leaf's `leaf[picks]`. Plain indexing would send all rows of a mesh to every device."""
+    lanes = device_count(rows)
+    if lanes == 1:
+        return jax.tree.map(lambda leaf: leaf[picks], rows)
+
+    def offer(own: Array, lane: Array) -> Array:
+        places = jnp.where(picks // len(own) == lane, picks % len(own), len(own))
+        return own.at[places].get(mode="fill", fill_value=0)
+
+    return jax.tree.map(
+        lambda leaf: jax.vmap(offer)(leaf, jnp.arange(lanes)).sum(axis=0, dtype=leaf.dtype),
+        _split(rows, lanes),
+    )
+
+
+@jax.custom_batching.custom_vmap
+def per_lane(shared: Array, chunk: Array) -> Array:
+    """`shared`, with a copy in each lane of `chunk`.
+
+    A triangular solve with one matrix for all lanes would bring their rows together.
+    """
+    return shared
+
+
+@per_lane.def_vmap
+def _per_lane_batched(size: int, batched: Any, shared: Array, chunk: Array) -> tuple[Array, bool]:
+    return per_lane(shared if batched[0] else lax.broadcast(shared, (size,)), chunk), True
+
+
+def _fold(step: Callable[..., Total], start: Total, rows: Any, weights: Array, size: int) -> Total:
+    if row_count(rows) <= size:
+        return step(start, rows, weights)
+    body = jax.checkpoint(lambda total, chunk: (step(total, *chunk), None), prevent_cse=False)
+    return lax.scan(body, start, _deal(rows, weights, _chunks(rows, size)))[0]
+
+
+def _sum(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
+    if row_count(rows) <= size:
+        return term(rows, weights)
+    term, chunks = jax.jit(term), _chunks(rows, size)  # One trace serves for shapes and the loop.
+    first = jax.eval_shape(
+        lambda *both: jax.tree.map(lambda leaf: leaf[0], _split(both, chunks)), rows, weights
+    )
+    start = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), term.eval_shape(*first))
+    return _fold(
+        lambda total, *chunk: jax.tree.map(jnp.add, total, term(*chunk)), start, rows, weights, size
+    )
+
+
+def _map(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
+    if row_count(rows) <= size:
+        return apply(rows)
+    pieces = lax.map(jax.checkpoint(apply, prevent_cse=False), _split(rows, _chunks(rows, size)))
+    return _unsplit(pieces, row_count(rows))
+
+
+def _chunks(rows: Any, size: int) -> int:
+    return -(-row_count(rows) // size)
+
+
+def _deal(rows: Any, weights: Array, parts: int) -> tuple[Any, Array]:
+    return _split(rows, parts), _split(weights, parts, "constant")
+
+
+def _split(rows: Any, parts: int, padding: str = "edge") -> Any:
+    """Each leaf as `(parts, rows, ...)`, in even parts so that little padding is needed."""
+    extra = -row_count(rows) % parts
+
+    def split(leaf: Array) -> Array:
+        if extra:
+            leaf = jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode=padding)
+        return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
+
+    return jax.tree.map(split, rows)
+
+
+def _unsplit(parts: Total, count: Any) -> Total:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], parts)

@@ -1,0 +1,145 @@
+"""The caller's rows, checked and brought into one form."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxelm.core import checks
+from jaxelm.core.transforms import all_finite
+
+
+class Inputs(NamedTuple):
+    """Rows of inputs, `(rows, inputs)`, and what rounding them to float32 dropped, if anything.
+
+    A Unix time does not fit float32. A basis that centres its inputs adds the remainder back
+    after centring, when there is room for it.
+    """
+
+    value: Array
+    remainder: Array | None = None
+
+
+class Rows(NamedTuple):
+    """Training rows in floating point, with `(rows, outputs)` targets and one weight per row."""
+
+    x: Inputs
+    targets: Array
+    weights: Array
+
+    @property
+    def valid(self) -> Array:
+        """What the checks on concrete values ensure, for traced ones."""
+        return all_finite(self) & valid_weights(self.weights)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Data:
+    """Checked `x`, `y` and `weights` on their way into compiled code, which calls `rows`."""
+
+    x: Inputs
+    y: Array
+    weights: Array | None
+    classes: int | None = field(metadata={"static": True})
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of one row's prediction."""
+        return self.y.shape[1:] if self.classes is None else (self.classes,)
+
+    @property
+    def numbers(self) -> Any:
+        """The arrays that decide the working precision; labels and weights do not."""
+        return (self.x, self.y if self.classes is None else None)
+
+    def rows(self, dtype: Any) -> Rows:
+        """The rows in `dtype`. Labels become 0/1 targets, and a bad label a row of NaN."""
+        count = self.y.shape[0]
+        targets = jnp.asarray(self.y, dtype).reshape(count, -1)
+        if self.classes is not None:
+            hits = targets == jnp.arange(self.classes, dtype=dtype)[None]
+            targets = jnp.where(hits.any(axis=1, keepdims=True), hits.astype(dtype), jnp.nan)
+        weights = jnp.ones(count, dtype) if self.weights is None else self.weights
+        x = jax.tree.map(lambda part: jnp.asarray(part, dtype), self.x)
+        return Rows(x, targets, jnp.asarray(weights, dtype))
+
+
+def valid_weights(weights: Array) -> Array:
+    """Whether weights are finite, not negative and not all zero."""
+    return ((weights >= 0) & (weights < jnp.inf)).all() & (weights > 0).any()
+
+
+def as_inputs(x: Any, name: str = "x", *, allow_empty: bool = False) -> Inputs:
+    """Checks `x`, of shape `(rows, inputs)` or `(rows,)`. `Inputs` pass through."""
+    if isinstance(x, Inputs):
+        return x
+    array = checks.finite(name, x)
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{name} has shape {array.shape}; expected (rows, inputs), or (rows,) for one input. "
+            "Reshape it."
+        )
+    array = array[:, None] if array.ndim == 1 else array
+    if array.shape[1] == 0 or (not allow_empty and array.shape[0] == 0):
+        raise ValueError(f"{name} has shape {array.shape}; expected at least one row and input.")
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    if jnp.result_type(float) == np.float64 or array.dtype.itemsize < (8 if is_float else 4):
+        return Inputs(checks.to_float(array))
+    value = array.astype(np.float32)
+    if isinstance(array, np.ndarray):
+        return Inputs(value, (array - value).astype(np.float32))
+    # 32-bit integers on a device: both halves of the split are exact in float32.
+    low = array % 256
+    return Inputs(value, ((array - low).astype(np.float32) - value) + low.astype(np.float32))
+
+
+def as_weights(weights: Any, rows: int, *, allow_all_zero: bool = False) -> Any:
+    """Checks one weight per row, or `None`."""
+    if weights is None:
+        return None
+    weights = checks.non_negative("weights", weights)
+    if weights.shape != (rows,):
+        raise ValueError(f"weights has shape {weights.shape}; expected one per row, ({rows},).")
+    if not allow_all_zero and not checks.is_traced(weights):
+        with jax.ensure_compile_time_eval():
+            if not weights.any():
+                raise ValueError("weights are all zero; expected at least one positive weight.")
+    return weights
+
+
+def as_targets(y: Any, rows: int, classes: int | None = None, name: str = "y") -> Any:
+    """Checks `(rows,)` or `(rows, outputs)` values, or `(rows,)` labels below `classes`."""
+    y = checks.finite(name, y)
+    if y.ndim not in (1, 2) or y.shape[0] != rows or 0 in y.shape[1:]:
+        raise ValueError(
+            f"{name} has shape {y.shape}; expected ({rows},) or ({rows}, outputs), "
+            f"to match the {rows} rows of inputs."
+        )
+    if classes is None:
+        # JAX would wrap a 64-bit integer around on its way to 32 bits.
+        wraps = y.dtype.kind in "iu" and jax.dtypes.canonicalize_dtype(y.dtype) != y.dtype
+        return checks.to_float(y) if wraps else y
+    if y.ndim != 1:
+        raise ValueError(f"{name} has shape {y.shape}; expected one label per row, ({rows},).")
+    checks.require(
+        name,
+        y,
+        lambda xp, label: (label >= 0) & (label < classes) & (label % 1 == 0),
+        f"integer labels 0 to {classes - 1}. np.unique({name}, return_inverse=True) makes them",
+    )
+    return y
+
+
+def as_data(
+    x: Any, y: Any, weights: Any = None, classes: int | None = None, *, allow_empty: bool = False
+) -> Data:
+    """Checks a training set. `allow_empty` admits one with no rows, or with no weight."""
+    inputs = as_inputs(x, allow_empty=allow_empty)
+    rows = inputs.value.shape[0]
+    classes = None if classes is None else checks.size("classes", classes)
+    y = as_targets(y, rows, classes)
+    return Data(inputs, y, as_weights(weights, rows, allow_all_zero=allow_empty), classes)

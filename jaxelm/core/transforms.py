@@ -1,0 +1,65 @@
+"""Compilation, and control flow that stays cheap under `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm.core.sharding import with_automatic_axes
+
+Tree = TypeVar("Tree")
+
+
+def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compiles the body of a public function. `static` names its sizes and methods."""
+    return lambda body: jax.jit(with_automatic_axes(body), static_argnames=static)
+
+
+@jax.custom_batching.custom_vmap
+def any_member(flag: Array) -> Array:
+    """`flag`; under `vmap`, whether it holds for any member.
+
+    A `cond` on a batched flag runs both branches. On this one it stays a real branch, so the
+    branch that it guards must be right for every member.
+    """
+    return flag
+
+
+@any_member.def_vmap
+def _any_member_batched(size: int, batched: Any, flag: Array) -> tuple[Array, bool]:
+    return any_member(jnp.any(flag)), False
+
+
+def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+
+
+def all_finite(tree: Any) -> Array:
+    """Whether a pytree holds neither NaN nor infinity."""
+    flags = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    return functools.reduce(jnp.logical_and, flags, jnp.bool_(True))
+
+
+def nan_unless(flag: Array, tree: Tree) -> Tree:
+    """The pytree where `flag` holds, and NaN in every leaf where it does not."""
+    return jax.tree.map(lambda leaf: jnp.where(flag, leaf, jnp.nan), tree)
+
+
+def float_type(*trees: Any) -> Any:
+    """The precision to work in: the widest among the floating-point leaves, at least float32."""
+    leaves = [leaf for leaf in jax.tree.leaves(trees) if _is_float(leaf)]
+    wide = not leaves or any(jnp.result_type(leaf).itemsize == 8 for leaf in leaves)
+    return jnp.result_type(float) if wide else jnp.dtype(jnp.float32)
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """The pytree with its floating-point leaves in `dtype`."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if _is_float(leaf) else leaf, tree)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)

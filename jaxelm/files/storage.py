@@ -1,0 +1,132 @@
+"""One safetensors file for a model, a basis or a stream."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxelm.basis.base import Basis
+from jaxelm.core import checks
+from jaxelm.files.description import describe, rebuild
+from jaxelm.model import Model
+from jaxelm.streaming.state import State
+
+FORMAT, VERSION = "jaxelm", 1
+
+Saved = Model | Basis | State
+
+
+def save(
+    path: str | os.PathLike[str], model: Saved, *, custom: Mapping[str, Any] | None = None
+) -> None:
+    """Writes a model, a basis, a stream's state or a stack of one of them.
+
+    A save that fails leaves any earlier file whole.
+
+    Args:
+        path: the file, such as `"model.safetensors"`.
+        model: what to save.
+        custom: names for the caller's own callables and `Basis` classes. The file records only
+            the names, and `load` needs the same mapping.
+    """
+    if not isinstance(model, Saved):
+        hint = " A fit returns (model, info): unpack it." if isinstance(model, tuple) else ""
+        raise TypeError(
+            f"model is a {type(model).__name__}; expected save(path, model), with a Model, a basis "
+            f"or a stream's state.{hint}"
+        )
+    if checks.is_traced(model):
+        raise TypeError("model is traced; expected concrete arrays. Save outside jit and vmap.")
+    description, arrays = describe(model, custom or {})
+    text = json.dumps(description)
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "description": text,
+        "sha256": _checksum(text, arrays),
+    }
+    _write_atomically(Path(path).resolve(), safetensors.numpy.save(arrays, metadata))
+
+
+def load(path: str | os.PathLike[str], *, custom: Mapping[str, Any] | None = None) -> Any:
+    """What `save` wrote, bit for bit. Nothing in the file is run as code.
+
+    Raises:
+        ValueError: if the file is damaged, foreign or from a newer release, if it needs a name
+            that `custom` lacks, or if it holds float64 while x64 is off.
+    """
+    path = Path(path)
+    path.stat()  # A missing file is no damaged one.
+    try:
+        text, arrays = _read(path)
+        loaded = rebuild(json.loads(text), jax.tree.map(_on_device, arrays), custom or {})
+        if not isinstance(loaded, Saved):
+            raise TypeError("it describes no model, basis or stream")
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}: {error}.") from None
+    except (safetensors.SafetensorError, AttributeError, KeyError, RecursionError, TypeError) as e:
+        cause = f"it is cut short, damaged or no jaxelm file ({e})"
+        raise ValueError(f"Cannot load {path}: {cause}.") from None
+    return loaded
+
+
+def _read(path: Path) -> tuple[str, dict[str, np.ndarray]]:
+    if not path.is_file():
+        raise ValueError("it is not a file")
+    # safetensors checks every size in the header against the file's own before it allocates.
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise ValueError("it is a safetensors file, but jaxelm did not write it")
+        if metadata["version"] != str(VERSION):
+            raise ValueError(
+                f"it has format version {metadata['version']}, and this release reads version "
+                f"{VERSION}. Upgrade jaxelm to read a newer one"
+            )
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if metadata["sha256"] != _checksum(metadata["description"], arrays):
+        raise ValueError("it is damaged: its contents do not match its checksum")
+    return metadata["description"], arrays
+
+
+def _on_device(array: np.ndarray) -> jax.Array:
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        raise ValueError(
+            f"it holds {array.dtype} numbers, which would be rounded because x64 is off. "
+            'Call jax.config.update("jax_enable_x64", True) first'
+        )
+    return jnp.asarray(array)
+
+
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a file; expected the name of one.")
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The model families, each made of a basis and the solver or the trainer."""

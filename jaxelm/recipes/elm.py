@@ -1,0 +1,44 @@
+"""The extreme learning machine: random neurons and a closed-form readout."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxelm.basis.hidden_layer import Activation, random
+from jaxelm.closed_form.least_squares import FitInfo
+from jaxelm.closed_form.readout import fit
+from jaxelm.core import checks
+from jaxelm.core.data import as_inputs
+from jaxelm.model import Model
+
+
+def fit_elm(
+    key: Array,
+    x: Any,
+    y: Any,
+    *,
+    units: int = 512,
+    alpha: Any = None,
+    weights: Any = None,
+    classes: int | None = None,
+    activation: Activation = "tanh",
+    scale: Any = 1.0,
+    method: str = "auto",
+    max_bytes: int = checks.MAX_BYTES,
+) -> tuple[Model, FitInfo]:
+    """An extreme learning machine on raw data: `fit(basis.random(key, x, units), x, y)`.
+
+    `activation` and `scale` go to `basis.random`, and the other options to `fit`.
+    """
+    x = as_inputs(x)
+    basis = random(key, x, units, activation=activation, scale=scale, weights=weights)
+    return fit(
+        basis,
+        x,
+        y,
+        alpha=alpha,
+        weights=weights,
+        classes=classes,
+        method=method,
+        max_bytes=max_bytes,
+    )

@@ -1,0 +1,185 @@
+"""Interpolation and kernel ridge: a radial unit on every row."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm.basis.base import Basis, evaluate
+from jaxelm.basis.combined import concat
+from jaxelm.basis.distances import squared_distances
+from jaxelm.basis.kernels import Kernel, check_kernel
+from jaxelm.basis.polynomials import count_terms, polynomial
+from jaxelm.basis.radial_units import radial_at
+from jaxelm.basis.scaling import fit_scaler
+from jaxelm.core import checks
+from jaxelm.core.data import Data, Inputs, as_data
+from jaxelm.core.status import Outcome, Status, first_failure
+from jaxelm.core.transforms import all_finite, compiled, float_type, nan_unless
+from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.saddle import solve_saddle
+from jaxelm.model import Model
+
+# Without smoothing, the width of these kernels does not change the interpolant.
+_SCALE_FREE = {"linear", "thin_plate_spline", "cubic", "quintic"}
+_LEAST_DEGREE: dict[Kernel, int] = {
+    "multiquadric": 0,
+    "linear": 0,
+    "thin_plate_spline": 1,
+    "cubic": 1,
+    "quintic": 2,
+}
+# Default widths, in gaps between neighbouring rows.
+_GAPS: dict[Kernel, int] = {"gaussian": 1, "wendland": 8}
+_OTHER_GAPS = 2
+_PROBES = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class InterpolationInfo(Outcome):
+    """How `interpolate` went.
+
+    Attributes:
+        error: an estimate of the largest error from rounding, on the rows and between them, as a
+            share of the targets' range. Above 1e-3 in float32, or 1e-6 in float64, the status is
+            `INACCURATE`.
+    """
+
+    error: Array
+
+
+def interpolate(
+    x: Any,
+    y: Any,
+    *,
+    kernel: Kernel = "thin_plate_spline",
+    width: Any = None,
+    degree: int | None = None,
+    smoothing: Any = 0.0,
+    max_bytes: int = checks.MAX_BYTES,
+) -> tuple[Model, InterpolationInfo]:
+    """A radial unit on every row plus a polynomial, through the data or, smoothed, near it.
+
+    Solves `(K + smoothing·I)·c + P·d = y` with `Pᵀc = 0`, where `K` holds the kernel between rows
+    and `P` their polynomial terms. Repeated rows are met at their mean target. Kernel matrices
+    are ill conditioned: if the result is flagged, smooth, narrow the width or use float64.
+
+    Args:
+        x: `(rows, inputs)` or `(rows,)`.
+        y: `(rows,)` or `(rows, outputs)`.
+        kernel: as in `basis.radial_at`.
+        width: one number, or one per input, in the units of `x`. SciPy's `epsilon` is
+            `1 / width`, or `1 / (√2·width)` for the Gaussian. `None` takes each input's standard
+            deviation, times the typical gap between rows if the kernel has a scale. So for
+            coordinates that share a unit, give a number.
+        degree: of the polynomial; −1 for none, which with smoothing is plain kernel ridge.
+            `None` takes the least that the kernel needs, and at least a constant.
+        smoothing: zero or more. It and `width` are traced.
+        max_bytes: the limit on memory, which grows as `rows²`. Time grows as `rows³`.
+    """
+    data, kernel = as_data(x, y), check_kernel(kernel)
+    rows, inputs = data.x.value.shape
+    if degree is None:
+        degree = _LEAST_DEGREE.get(kernel, 0)
+    degree = checks.size("degree", degree, least=-1)
+    if width is not None:
+        width = checks.positive("width", width)
+        if width.shape not in ((), (inputs,), (1, inputs)):
+            raise ValueError(
+                f"width has shape {width.shape}; expected one number, or ({inputs},) for one per "
+                "input. Use jax.vmap to sweep it."
+            )
+    smoothing = checks.scalar("smoothing", checks.non_negative("smoothing", smoothing))
+    units = rows + count_terms(inputs, max(degree, 0))
+    checks.memory(
+        f"Interpolating {rows:,} rows with degree {degree}",
+        4 * units**2 * float_type(data.numbers).itemsize,
+        max_bytes,
+        "Use fit_rbf, or fit on basis.radial, with fewer units than rows",
+    )
+    return _interpolate(data, width, smoothing, kernel=kernel, degree=degree)
+
+
+@compiled("kernel", "degree")
+def _interpolate(
+    data: Data, width: Array | None, smoothing: Array, kernel: Kernel, degree: int
+) -> tuple[Model, InterpolationInfo]:
+    dtype = float_type(data.numbers)
+    rows = data.rows(dtype)
+    x, y, count = rows.x, rows.targets, len(rows.targets)
+    width = _natural_widths(x, kernel) if width is None else width
+    units = radial_at(x, width.reshape(1, -1) if width.size > 1 else width.squeeze(), kernel=kernel)
+    basis: Basis = units
+    side = jnp.ones((count, int(degree >= 0)), dtype)
+    if degree > 0:
+        terms = polynomial(x, degree, max_bytes=2**63)
+        basis, side = concat(units, terms), jnp.hstack([side, evaluate(terms, x)])
+
+    # The first of each set of equal rows stands for all, which keeps the system regular.
+    first = _first_equal(jax.lax.stop_gradient(units.locations))
+    repeats = nonzero(jnp.zeros(count, dtype).at[first].add(1))
+    origin = y[0] * (degree >= 0)
+    means = jnp.zeros_like(y).at[first].add(y - origin[None]) / repeats[:, None]
+    (c, d), residual, correction = solve_saddle(
+        evaluate(units, x),
+        smoothing.astype(dtype) / repeats,
+        side,
+        first == jnp.arange(count),
+        (means, jnp.zeros((side.shape[1], y.shape[1]), dtype)),
+        _is_definite(kernel, degree, x.value.shape[1]),
+    )
+
+    extent = nonzero(jnp.maximum(y.max(0), origin) - jnp.minimum(y.min(0), origin))
+    errors = jnp.vstack([residual, _between_rows(basis, x, *correction)])
+    error = (jnp.abs(errors) / extent[None]).max()
+    valid = rows.valid & all_finite((units, smoothing)) & (smoothing >= 0)
+    finite = all_finite((c, d, error))
+    status = first_failure(
+        (valid, Status.BAD_INPUT),
+        (finite, Status.NOT_FINITE),
+        (error <= (1e-3 if dtype == jnp.float32 else 1e-6), Status.INACCURATE),
+    )
+    coef, intercept = nan_unless(valid & finite, (jnp.vstack([c, d[1:]]), origin + d[:1].sum(0)))
+    scale, shape = nonzero(norm(y - y.mean(0)[None], axis=0) / count**0.5), data.output_shape
+    model = Model(basis, coef.reshape(-1, *shape), intercept.reshape(shape), scale.reshape(shape))
+    return model, InterpolationInfo(status, error)
+
+
+def _is_definite(kernel: Kernel, degree: int, inputs: int) -> bool:
+    """Whether theory makes the kernel matrix positive definite under the side conditions."""
+    known = isinstance(kernel, str) and (kernel != "wendland" or inputs <= 3)
+    return known and degree >= _LEAST_DEGREE.get(kernel, -1)
+
+
+def _between_rows(basis: Basis, x: Inputs, c: Array, d: Array) -> Array:
+    """A network's values halfway between rows, where a tiny residual can hide a large error."""
+    stride = -(-len(c) // _PROBES)
+    probes = jax.tree.map(lambda part: (part / 2 + jnp.roll(part, 1, axis=0) / 2)[::stride], x)
+    return matmul(evaluate(basis, probes), jnp.vstack([c, d[1:]])) + d[:1].sum(0)[None]
+
+
+def _natural_widths(x: Inputs, kernel: Kernel) -> Array:
+    scaler = fit_scaler(x)
+    if kernel in _SCALE_FREE:
+        return scaler.scale
+    z = scaler(x)
+    q = squared_distances(z, z, jnp.zeros((1, 1), z.dtype), exact=True)
+    q = jnp.where(q > 0, q, jnp.inf).min(axis=1)
+    gap = jnp.sqrt(jnp.where(q < jnp.inf, q, 1)).mean()
+    return scaler.scale * gap * _GAPS.get(kernel, _OTHER_GAPS)
+
+
+def _first_equal(z: Array) -> Array:
+    """For each row, the index of the first row equal to it."""
+    index = jnp.arange(len(z))
+
+    # Splits the sets by one input at a time: one sort on every input would be slow to compile.
+    def split(first: Array, column: Array) -> tuple[Array, None]:
+        sets, values, order = jax.lax.sort((first, column, index), num_keys=2)
+        starts = (sets != jnp.roll(sets, 1)) | (values != jnp.roll(values, 1))
+        return first.at[order].set(order[jax.lax.cummax(jnp.where(starts, index, 0))]), None
+
+    return jax.lax.scan(split, jnp.zeros_like(index), z.T)[0]

@@ -1,0 +1,106 @@
+"""A model's trainable arrays, in coordinates where one learning rate suits them all."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxelm.basis.affine import Constant, Linear
+from jaxelm.basis.base import Basis, count_units
+from jaxelm.basis.combined import parts_of
+from jaxelm.core import checks
+from jaxelm.core.data import Inputs
+from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.model import Model, check_model
+
+Params = dict[str, Any]
+
+
+def partition(
+    model: Model, *, freeze: str | Iterable[str] = ()
+) -> tuple[Params, Callable[[Params], Model]]:
+    """Splits a model for the caller's own optimisation loop.
+
+    Centres are in standardised coordinates, widths are logarithms, and the readout is divided by
+    `model.scale`. A regression model's intercept is measured from where it stands now.
+
+    Args:
+        model: the starting point.
+        freeze: what to leave out, and so keep bit for bit: `"centers"`, `"widths"`, all of the
+            `"basis"`, `"coef"`, `"intercept"`, or the `"rule"`, which is the intercept with the
+            linear part's coefficients.
+
+    Returns:
+        `(params, rebuild)`: a dictionary of arrays, and the function from one back to a model.
+    """
+    frozen = check_freeze(check_model(model), freeze)
+    origin = model.intercept if model.classes is None else 0.0
+    return to_params(model, origin, frozen=frozen), jax.tree_util.Partial(to_model, model, origin)
+
+
+def check_freeze(model: Model, freeze: str | Iterable[str]) -> frozenset[str]:
+    """The names of what stays fixed, with each group's members added."""
+    of_basis = list(model.basis.parameters())
+    options = ["basis", *of_basis, "coef", "intercept"]
+    options += ["rule"] if rule_parts(model.basis) else []
+    names = [freeze] if isinstance(freeze, str) else freeze
+    frozen = {checks.choice("freeze", name, options) for name in names}
+    frozen.update(of_basis if "basis" in frozen else (), ["intercept"] if "rule" in frozen else ())
+    return frozenset(frozen)
+
+
+@compiled("frozen")
+def to_params(model: Model, origin: Any, frozen: frozenset[str]) -> Params:
+    """What is not frozen, in training coordinates. The intercept is measured from `origin`."""
+    model = cast(model, float_type(model.basis, model.coef))
+    coef = model.coef[exception_rows(model)] if "rule" in frozen else model.coef
+    readout = {
+        "coef": coef / jnp.broadcast_to(model.scale, coef.shape),
+        "intercept": (model.intercept - origin) / model.scale,
+    }
+    params = model.basis.parameters() | readout
+    return {name: value for name, value in params.items() if name not in frozen}
+
+
+@compiled()
+def to_model(model: Model, origin: Any, params: Params) -> Model:
+    """The inverse of `to_params`. Whatever `params` lacks comes from `model`."""
+    of_basis = {name: params.get(name, old) for name, old in model.basis.parameters().items()}
+    coef, intercept = model.coef, model.intercept
+    if "coef" in params:
+        free = params["coef"] * jnp.broadcast_to(model.scale, params["coef"].shape)
+        whole = len(free) == len(coef)
+        coef = free if whole else coef.astype(free.dtype).at[exception_rows(model)].set(free)
+    if "intercept" in params:
+        intercept = origin + params["intercept"] * model.scale
+    return replace(
+        model, basis=model.basis.with_parameters(of_basis), coef=coef, intercept=intercept
+    )
+
+
+def rule_parts(basis: Basis) -> list[tuple[Basis, slice]]:
+    """A basis's linear parts, and any constant beside them, each with its rows of `coef`."""
+    parts = parts_of(basis)
+    linear = [part for part in parts if isinstance(part, Linear)]
+    if not linear:
+        return []
+    row: Any = jax.ShapeDtypeStruct((1, linear[0].scaler.shift.shape[-1]), jnp.float32)
+    edges = itertools.accumulate((count_units(part, Inputs(row)) for part in parts), initial=0)
+    return [
+        (part, slice(*rows))
+        for part, rows in zip(parts, itertools.pairwise(edges), strict=True)
+        if isinstance(part, Linear | Constant)
+    ]
+
+
+def exception_rows(model: Model) -> Array:
+    """The indices of the rows of `coef` that are no part of the rule."""
+    free = np.ones(len(model.coef), bool)
+    for _, rows in rule_parts(model.basis):
+        free[rows] = False
+    return jnp.asarray(np.flatnonzero(free))
