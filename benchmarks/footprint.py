@@ -1,7 +1,5 @@
 """What has no peer: first calls, peak memory, growth, and the share of the machine."""
 
-import resource
-import sys
 import time
 
 import jax
@@ -9,6 +7,7 @@ import numpy as np
 
 import jaxelm as je
 from benchmarks.elm import KEY, fit_hpelm, sample
+from benchmarks.streaming import peak_bytes
 from benchmarks.timing import in_new_process, take_turns
 
 SMALL_ROWS = 1000
@@ -29,8 +28,7 @@ def time_and_memory(side, rows, units):
         "hpelm": lambda: fit_hpelm(np.float64(x), np.float64(y), units),
     }
     (timing,) = take_turns(sides[side])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return timing.seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
+    return timing.seconds, peak_bytes() / 2**20
 
 
 def product_rate(side=2048):

@@ -16,9 +16,23 @@ settings.register_profile("long", max_examples=1000, deadline=None, derandomize=
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimized",
+        action="store_true",
+        help="compile as a user's program does, which takes about three times as long",
+    )
+
+
 def pytest_configure(config):
     # Workers inherit this. BLAS threads that compete for a core slow LAPACK a hundredfold.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # Nearly all of the tests' time goes into compiling.
+    if not config.getoption("optimized"):
+        jax.config.update("jax_disable_most_optimizations", True)
+        if jax.__version_info__ < (0, 11):
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture
