@@ -133,7 +133,11 @@ def _interpolate(
     )
 
     extent = nonzero(jnp.maximum(y.max(0), origin) - jnp.minimum(y.min(0), origin))
-    errors = jnp.vstack([residual, _between_rows(basis, x, *correction)])
+    # Centring can round distinct rows together, and a curve through their mean misses both.
+    merged = jnp.hstack([part != part[first] for part in jax.tree.leaves(x)]).any(axis=1)
+    merged = jnp.zeros(count, bool).at[first].max(merged)[first] & (smoothing == 0)
+    missed = jnp.where(merged[:, None], y - origin[None] - means[first], 0)
+    errors = jnp.vstack([residual, missed, _between_rows(basis, x, *correction)])
     error = (jnp.abs(errors) / extent[None]).max()
     valid = rows.valid & all_finite((units, smoothing)) & (smoothing >= 0)
     finite = all_finite((c, d, error))
