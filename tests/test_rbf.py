@@ -11,6 +11,7 @@ from sklearn.linear_model import Ridge
 import jaxelm as je
 from benchmarks import tables
 from jaxelm import plot
+from jaxelm.core.data import as_inputs
 from jaxelm.recipes import preparation
 
 ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
@@ -82,7 +83,7 @@ def test_skewed_inputs_are_warped_and_even_ones_are_not(key, data):
     x, x_test = (np.column_stack([np.exp(2 * part[:, 0]), part[:, 1]]) for part in (x, x_test))
     model, _ = fit(key, x, y)
     radial = model.basis.parts[1]
-    warped = np.asarray(radial.scaler(je.data.as_inputs(x)))
+    warped = np.asarray(radial.scaler(as_inputs(x)))
     assert skew(x[:, 0]) > 1.5 and abs(skew(warped[:, 0])) < 0.5
     np.testing.assert_allclose(warped[:, 1], (x[:, 1] - x[:, 1].mean()) / x[:, 1].std(), atol=1e-4)
     np.testing.assert_allclose(radial.scaler.invert(warped), x, rtol=1e-3, atol=1e-4)
@@ -90,7 +91,7 @@ def test_skewed_inputs_are_warped_and_even_ones_are_not(key, data):
 
     # A hundredth of a width from its centre, a unit's exponent has fallen by 1e-4 / 2.
     centers, widths = np.asarray(radial.centers, float), np.asarray(radial.widths, float)
-    moved = radial.scaler(je.data.as_inputs(centers + widths / 100)) - radial.locations
+    moved = radial.scaler(as_inputs(centers + widths / 100)) - radial.locations
     assert np.median(np.abs(100 * moved / np.exp(radial.log_widths) - 1)) < 0.02
 
 
@@ -133,6 +134,14 @@ def test_divergence_is_flagged_with_a_finite_model(key, data):
     x, y, *test = data
     model, info = fit(key, x, y, learning_rate=1e6)
     assert info.status == je.Status.DIVERGED and rmse(model, *test) < y.std()
+
+
+def test_an_outlier_in_the_last_batch_is_no_divergence(rng):
+    x = rng.normal(size=(4000, 2))
+    y = np.sin(x[:, 0]) + x[:, 1] + 1000 * (np.arange(4000) == 7)
+    for seed in range(24):
+        assert je.fit_rbf(jax.random.key(seed), x, y, units=8, steps=20)[1].ok
+    assert not je.fit_rbf(jax.random.key(0), x, y, units=8, steps=20, learning_rate=1e6)[1].ok
 
 
 def test_the_model_trains_on_and_is_drawn(key, data):

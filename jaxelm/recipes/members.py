@@ -107,7 +107,8 @@ def train_regressor(start: Units, task: Task, alpha: Array, relief: float | None
             slope = (weighted * errors).sum() + relief * curvature
             change = _penalty_step(log_ratio, slope, (1 + relief) * curvature, held_out)
         gradient = direct + pull_back(by_columns)[0]
-        return Point(value, (gradient, change), both, _favour_late(score, step, task))
+        baseline = (batch.weights[:, None] * batch.targets**2).sum() / len(intercept)
+        return Point(value, (gradient, change), both, _favour_late(score, step, task), baseline)
 
     run = descend(objective, (unmoved, 0 * alpha), _first_of_pair(task.optimizer), task.steps)
     flat, log_ratio = run.answer

@@ -30,12 +30,14 @@ class Point(NamedTuple):
         gradient: of `loss`, in the form of the parameters.
         answer: any pytree to hand back if this point is chosen.
         score: a validation loss, if there is one. It then chooses the point.
+        baseline: a constant prediction's `loss`, where the rows differ from step to step.
     """
 
     loss: Array
     gradient: Any
     answer: Any
     score: Array | None = None
+    baseline: Array | None = None
 
 
 class OptState(NamedTuple):
@@ -166,19 +168,22 @@ def descend(
             now = advance(now)
         else:
             now = lax.cond(any_member(now.running), advance_if_running, lambda same: same, now)
-        return now, (now.latest.loss, now.latest.score)
+        return now, (now.latest.loss, now.latest.score, now.latest.baseline)
 
     shapes = objective.eval_shape(params, first_step)._replace(gradient=None)
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     blank = blank._replace(loss=blank.loss + jnp.inf, score=_plus_infinity(blank.score))
     start = _Progress(params, state, blank, blank, first_step, jnp.bool_(True))
     # One more visit than steps judges the last point, without a second copy of the objective.
-    end, (losses, scores) = lax.scan(
+    end, (losses, scores, baselines) = lax.scan(
         jax.checkpoint(visit, prevent_cse=False), start, None, steps + 1
     )
 
     last, best = end.latest, end.best
     first = losses[0]
+    if baselines is not None:
+        # An outlier in the last batch would have raised the first loss too.
+        first += jnp.maximum(baselines[-1] - baselines[0], 0)
     if exact_loss is not None:
         answers = objective(params, first_step).answer, last.answer, best.answer
         first, *exact = lax.map(exact_loss, jax.tree.map(lambda *each: jnp.stack(each), *answers))
