@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxelm.core import checks
@@ -33,6 +34,8 @@ def weigh_classes(
         raise ValueError(
             f"class_weights has shape {class_weights.shape}; expected one per class, ({classes},)."
         )
+    elif not checks.is_traced(class_weights) and not np.any(np.asarray(class_weights)):
+        raise ValueError("class_weights are all zero; expected at least one positive weight.")
     return _weigh(
         as_targets(y, len(y), classes), as_weights(weights, len(y)), class_weights, classes
     )

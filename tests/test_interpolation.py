@@ -111,6 +111,13 @@ def test_close_rows_with_different_targets_are_flagged():
     assert je.interpolate(x, Y)[1].status == je.Status.INACCURATE
 
 
+def test_distinct_rows_that_centring_rounds_together_are_flagged():
+    x, y = np.array([0, 1e-9, 1, 2]), np.array([0.0, 1, 3, 0])
+    assert je.interpolate(x, y, width=1.0)[1].status == je.Status.INACCURATE
+    assert je.interpolate(x, y, width=1.0, smoothing=0.5)[1].ok
+    assert je.interpolate(x, np.array([0.0, 0, 3, 0]), width=1.0)[1].ok
+
+
 def test_derivatives_match_finite_differences_of_scipy(x64):
     def ours(width, smoothing, shear):
         x = jnp.asarray(X).at[:, 0].add(shear * X[:, 1] ** 2)
@@ -136,6 +143,7 @@ def test_new_values_compile_nothing(no_compilation):
     ("options", "message"),
     [
         ({"width": 0}, "width is 0"),
+        ({"width": 1e-50}, "width is 1e-50"),
         ({"width": [1, 2, 3]}, "one per input"),
         ({"smoothing": -1}, "smoothing is -1"),
         ({"degree": -2}, "degree is -2"),

@@ -210,4 +210,6 @@ def test_bad_class_weights_are_refused_or_nan():
         je.weigh_classes([0, 2], 2)
     with pytest.raises(ValueError, match="one per class"):
         je.weigh_classes([0, 1], 2, class_weights=[1, 2, 3])
+    with pytest.raises(ValueError, match="class_weights are all zero"):
+        je.weigh_classes([0, 1], 2, class_weights=[0, 0])
     assert np.isnan(jax.jit(lambda y: je.weigh_classes(y, 2))(np.array([0, 2]))).all()

@@ -200,6 +200,8 @@ def test_misuse(path):
         je.load(path.parent)
     with pytest.raises(ValueError, match="not a file"):
         je.save(path.parent, model)
+    with pytest.raises(FileNotFoundError, match=r"absent'$"):
+        je.save(path.parent / "absent" / path.name, model)
     with pytest.raises(TypeError, match="unpack"):
         je.save(path, (model, None))
     with pytest.raises(TypeError, match="outside jit"):

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxelm.basis.base import Basis
 from jaxelm.basis.scaling import ScaledBasis, fit_scaler
+from jaxelm.core import checks
 from jaxelm.core.data import as_inputs, as_weights
 
 
@@ -38,7 +39,7 @@ def linear(x: Any, *, standardize: bool = True, weights: Any = None) -> Linear:
         standardize: `False` leaves the inputs as they are.
         weights: row weights for those statistics.
     """
-    inputs = as_inputs(x)
+    inputs, standardize = as_inputs(x), checks.flag("standardize", standardize)
     return Linear(fit_scaler(inputs, as_weights(weights, len(inputs.value)), standardize))
 
 

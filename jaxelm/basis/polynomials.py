@@ -77,8 +77,9 @@ def polynomial(
         max_bytes,
         "Lower the degree, use basis.random or basis.radial",
     )
+    standardize = checks.flag("standardize", standardize)
     fit = _fit_range if standardize else functools.partial(fit_scaler, standardize=False)
-    return Polynomial(fit(inputs, as_weights(weights, rows)), degree, bool(standardize))
+    return Polynomial(fit(inputs, as_weights(weights, rows)), degree, standardize)
 
 
 def count_terms(inputs: int, degree: int) -> int:

@@ -74,6 +74,7 @@ def radial(
     normalize: bool = False,
     standardize: bool = True,
     weights: Any = None,
+    max_bytes: int = checks.MAX_BYTES,
 ) -> Radial:
     """Radial units on the k-means centres of the standardised inputs.
 
@@ -89,14 +90,17 @@ def radial(
         normalize: divide each row of features by its sum.
         standardize: `False` clusters the inputs as they are, and takes `width` in their units.
         weights: row weights for the statistics and the clustering.
+        max_bytes: a basis is refused if fitting it would need more memory than this.
     """
-    inputs = as_inputs(x)
+    inputs, units = as_inputs(x), checks.size("units", units)
+    needed = 4 * units * min(units, len(inputs.value)) * float_type(inputs).itemsize
+    checks.memory(f"Fitting {units:,} radial units", needed, max_bytes, "Use fewer units")
     return _on_clusters(
         checks.random_key(key),
         inputs,
         as_weights(weights, len(inputs.value)),
         None if width is None else checks.scalar("width", checks.positive("width", width)),
-        units=checks.size("units", units),
+        units=units,
         kernel=check_kernel(kernel),
         width_per=checks.choice("width_per", width_per, ("network", "unit", "input")),
         normalize=checks.flag("normalize", normalize),

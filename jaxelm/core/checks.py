@@ -22,7 +22,8 @@ def as_array(name: str, value: Any) -> Any:
         value = jnp.asarray(value)
     if not isinstance(value, jax.Array):
         value = _host_array(name, value)
-    if not (jnp.isdtype(value.dtype, ("bool", "integral", "real floating"))):
+    is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    if is_key or not jnp.isdtype(value.dtype, ("bool", "integral", "real floating")):
         raise TypeError(f"{name} has dtype {value.dtype}; expected real numbers. Convert it first.")
     return value
 
@@ -38,7 +39,9 @@ def _host_array(name: str, value: Any) -> np.ndarray:
             raise ValueError("it holds text")
         if array.dtype.kind in "Mm":
             raise ValueError("it holds dates or durations")
-        return array.astype(float) if array.dtype.kind == "O" else array
+        if array.dtype.kind == "O":
+            return array.astype(float)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} is not a rectangular array of numbers: {error}. Encode text, labels and "
@@ -88,10 +91,31 @@ def non_negative(name: str, value: Any) -> Any:
 
 
 def positive(name: str, value: Any) -> Any:
-    """`value` as a finite floating-point array above zero."""
+    """`value` as a finite floating-point array above zero, in the precision that JAX gives it."""
     array = to_float(finite(name, value))
     require(name, array, lambda xp, a: a > 0, "a positive number")
+    if (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
+        least = float(jnp.finfo(dtype).tiny)
+        require(name, array, lambda xp, a: a >= least, f"at least {least:.2g}, as {dtype} holds")
     return array
+
+
+def not_flushed(name: str, array: Any) -> None:
+    """Refuses a training column so small throughout that JAX's precision would lose it."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or dtype == array.dtype:
+        return
+    # Differences between rows are smaller still, and below `tiny` they are flushed to zero.
+    least = float(jnp.finfo(dtype).tiny) * 1e4
+    columns = array.reshape(len(array), -1)
+    if np.abs(columns[:64]).max(axis=0).min() >= least:
+        return
+    peaks = np.maximum(columns.max(axis=0), -columns.min(axis=0))
+    if (lost := (peaks > 0) & (peaks < least)).any():
+        raise ValueError(
+            f"{name} reaches only {peaks[lost][0]:.3g} in column {lost.argmax()}; expected numbers "
+            f"that {dtype} can tell apart. Rescale them, or turn on x64."
+        )
 
 
 def to_float(array: Any) -> Any:

@@ -86,6 +86,8 @@ def as_inputs(x: Any, name: str = "x", *, allow_empty: bool = False) -> Inputs:
     array = array[:, None] if array.ndim == 1 else array
     if array.shape[1] == 0 or (not allow_empty and array.shape[0] == 0):
         raise ValueError(f"{name} has shape {array.shape}; expected at least one row and input.")
+    if not allow_empty:
+        checks.not_flushed(name, array)
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
     if jnp.result_type(float) == np.float64 or array.dtype.itemsize < (8 if is_float else 4):
         return Inputs(checks.to_float(array))
@@ -128,7 +130,8 @@ def as_targets(y: Any, rows: int, classes: int | None = None, name: str = "y") -
     checks.require(
         name,
         y,
-        lambda xp, label: (label >= 0) & (label < classes) & (label % 1 == 0),
+        # Against a float, since a narrow integer type would wrap `classes` around.
+        lambda xp, label: (label >= 0) & (label < float(classes)) & (label % 1 == 0),
         f"integer labels 0 to {classes - 1}. np.unique({name}, return_inverse=True) makes them",
     )
     return y
@@ -142,4 +145,6 @@ def as_data(
     rows = inputs.value.shape[0]
     classes = None if classes is None else checks.size("classes", classes)
     y = as_targets(y, rows, classes)
+    if not allow_empty:
+        checks.not_flushed("y", y)
     return Data(inputs, y, as_weights(weights, rows, allow_all_zero=allow_empty), classes)

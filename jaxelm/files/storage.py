@@ -119,6 +119,7 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
 def _write_atomically(path: Path, content: bytes) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file; expected the name of one.")
+    path.parent.stat()  # A missing folder is reported under its own name, not the draft's.
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:

@@ -9,6 +9,7 @@ from jaxelm.closed_form.least_squares import FitInfo
 from jaxelm.closed_form.readout import fit
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs
+from jaxelm.core.transforms import float_type
 from jaxelm.model import Model
 
 
@@ -30,7 +31,9 @@ def fit_elm(
 
     `activation` and `scale` go to `basis.random`, and the other options to `fit`.
     """
-    x = as_inputs(x)
+    x, units = as_inputs(x), checks.size("units", units)
+    needed = 4 * units * (x.value.shape[1] + 1) * float_type(x).itemsize
+    checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")
     basis = random(key, x, units, activation=activation, scale=scale, weights=weights)
     return fit(
         basis,

@@ -105,6 +105,8 @@ def fit_rbf(
     solved = inputs + (min(group, units) if alpha is None or classify else units)
     dtype = float_type(data.numbers)
     check_memory(max(rows, solved), solved, data.output_shape, dtype, penalty, max_bytes)
+    needed = 8 * units * (inputs + sum(data.output_shape)) * dtype.itemsize
+    checks.memory(f"A network of {units:,} units", needed, max_bytes, "Use fewer units")
     return _fit_rbf(
         key,
         data,

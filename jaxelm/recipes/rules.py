@@ -11,12 +11,12 @@ from jaxelm.basis.affine import Linear, linear
 from jaxelm.basis.combined import concat
 from jaxelm.basis.pursuit import pursue
 from jaxelm.basis.radial_units import Radial
-from jaxelm.closed_form.least_squares import check_penalty
+from jaxelm.closed_form.least_squares import check_memory, check_penalty
 from jaxelm.closed_form.readout import fit, fit_readout
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs
 from jaxelm.core.status import combine
-from jaxelm.core.transforms import cast, compiled
+from jaxelm.core.transforms import cast, compiled, float_type
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model, predict, predict_proba
@@ -44,6 +44,7 @@ def fit_rule(
     optimizer: Optimizer | None = None,
     learning_rate: Any = None,
     steps: int = 500,
+    max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, TrainInfo]:
     """A linear rule plus Gaussian units for its exceptions; `rule` and `explain` read it.
 
@@ -65,6 +66,7 @@ def fit_rule(
         optimizer: as in `train`. `None` is Adam, at a rate that rises and then falls to zero.
         learning_rate: as in `train`, or the peak rate of that default, 0.05.
         steps: how many steps to train for. The model of least loss among them is returned.
+        max_bytes: work that needs more memory than this is refused.
 
     Returns:
         The `Model` and a `TrainInfo`.
@@ -77,9 +79,12 @@ def fit_rule(
         learning_rate = _LEARNING_RATE if learning_rate is None else learning_rate
     learning_rate = check_optimizer(optimizer, learning_rate)
     alpha = ALPHA if alpha is None and classes else alpha
-    alpha = check_penalty(alpha, None, units, data.output_shape).alpha
+    penalty = check_penalty(alpha, None, units, data.output_shape)
+    (rows, columns), alpha = data.x.value.shape, penalty.alpha
+    dtype = float_type(data.numbers)
+    check_memory(rows, columns + units, data.output_shape, dtype, penalty, max_bytes)
 
-    solve: Any = fit if classes is None else fit_softmax
+    solve: Any = functools.partial(fit if classes is None else fit_softmax, max_bytes=max_bytes)
     inputs = linear(data.x, weights=weights)
     first, first_info = solve(inputs, data.x, y, alpha=alpha, weights=weights, classes=classes)
     chosen = first_info.alpha if alpha is None else None

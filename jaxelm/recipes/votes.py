@@ -61,6 +61,7 @@ def fit_votes(
     if not callable(check_kernel(kernel)):
         checks.choice("kernel", kernel, _SIMILARITIES)
     width = None if width is None else checks.scalar("width", checks.positive("width", width))
+    standardize = checks.flag("standardize", standardize)
     return _fit_votes(data, width, k=k, kernel=kernel, standardize=standardize)
 
 

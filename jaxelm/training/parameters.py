@@ -49,6 +49,8 @@ def check_freeze(model: Model, freeze: str | Iterable[str]) -> frozenset[str]:
     options = ["basis", *of_basis, "coef", "intercept"]
     options += ["rule"] if rule_parts(model.basis) else []
     names = [freeze] if isinstance(freeze, str) else freeze
+    if not isinstance(names, Iterable):
+        raise TypeError(f"freeze is {freeze!r}; expected a name or several, from {options}.")
     frozen = {checks.choice("freeze", name, options) for name in names}
     frozen.update(of_basis if "basis" in frozen else (), ["intercept"] if "rule" in frozen else ())
     return frozenset(frozen)

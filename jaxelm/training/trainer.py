@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxelm.basis.scaling import fit_scaler
-from jaxelm.closed_form.least_squares import valid_penalty
+from jaxelm.closed_form.least_squares import check_memory, valid_penalty
 from jaxelm.closed_form.readout import fit_readout
 from jaxelm.core import checks
 from jaxelm.core.chunks import take_rows
@@ -84,6 +84,7 @@ def train(
     patience: Any = None,
     opt_state: OptState | None = None,
     solve_readout: bool = False,
+    max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, TrainInfo]:
     """Minimises `loss` over the centres, the widths and the readout, in one compiled loop.
 
@@ -111,19 +112,26 @@ def train(
         opt_state: `info.opt_state` of an earlier run, to continue it.
         solve_readout: variable projection, for regression: solve the readout in closed form at
             every step, and let the optimiser move only the basis.
+        max_bytes: such a solve is refused if it needs more memory than this.
 
     Returns:
         `(model, info)`, with a `TrainInfo`.
     """
     data = as_model_data(check_model(model), x, y, weights)
-    frozen = check_freeze(model, freeze)
+    frozen, penalty = check_freeze(model, freeze), as_penalty(model, alpha, penalty_weights)
+    if frozen >= _READOUT | set(model.basis.parameters()):
+        raise ValueError("freeze names every part of the model; expected something left to train.")
     if batch_size is not None:
         batch_size, key = checks.size("batch_size", batch_size), checks.random_key(key)
+    solve_readout = checks.flag("solve_readout", solve_readout)
     if solve_readout and (model.classes or batch_size or frozen & {"coef", "rule"}):
         raise ValueError(
             "solve_readout came with a classifier, batch_size or frozen coefficients; expected a "
             "regression model with a free readout, trained on all rows at once."
         )
+    if solve_readout:
+        dtype = float_type(model.basis, model.coef, data.numbers)
+        check_memory(len(data.y), len(model.coef), data.output_shape, dtype, penalty, max_bytes)
     if patience is not None:
         patience = checks.scalar("patience", checks.positive("patience", patience))
         if validation is None:
@@ -131,7 +139,7 @@ def train(
     return train_model(
         model,
         data,
-        as_penalty(model, alpha, penalty_weights),
+        penalty,
         check_optimizer(optimizer, learning_rate),
         optimizer=optimizer,
         steps=checks.size("steps", steps, least=0),
@@ -141,7 +149,7 @@ def train(
         validation=None if validation is None else _as_validation(model, validation),
         patience=patience,
         opt_state=opt_state,
-        solve_readout=bool(solve_readout),
+        solve_readout=solve_readout,
     )
 
 
