@@ -62,7 +62,7 @@ def predict_label(model: Model, x: Any) -> Array:
 def outputs(model: Model, x: Inputs) -> Array:
     """The outputs for rows that are few enough to expand at once, without checks."""
     values = evaluate(model.basis, x)
-    coef, intercept = cast((model.coef, model.intercept), float_type(model, x))
+    coef, intercept = cast((model.coef, model.intercept), float_type(values, model.coef))
     if len(coef) != values.shape[1]:
         raise ValueError(
             f"coef has shape {coef.shape}; expected one row for each of the basis's "

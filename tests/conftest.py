@@ -30,6 +30,7 @@ def pytest_configure(config):
     # Nearly all of the tests' time goes into compiling.
     if not config.getoption("optimized"):
         jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For processes that tests start.
         if jax.__version_info__ < (0, 11):
             flags = os.environ.get("XLA_FLAGS", "")
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"

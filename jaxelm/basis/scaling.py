@@ -35,8 +35,8 @@ class Scaler:
             )
         if x.value.shape[1] != len(self.shift):
             raise ValueError(
-                f"x has {x.value.shape[1]} inputs, in shape {x.value.shape}; the basis takes "
-                f"{len(self.shift)}. Pass shape (rows, {len(self.shift)}), for a single row too."
+                f"x has {x.value.shape[1]} inputs; the basis takes {len(self.shift)}. "
+                f"Pass shape (rows, {len(self.shift)}), for a single row too."
             )
         return _from_origin(x, self.shift) / self.scale[None] - self.offset[None]
 

@@ -86,7 +86,7 @@ def _decades(system: System, roots: Array) -> tuple[Array, Array]:
     longest = jnp.where(counted.any(), jnp.where(counted, lengths, -jnp.inf).max(), 0)
     # Columns that are all but dead, such as far radial units, must not stretch the range.
     shortest = jnp.maximum(jnp.where(counted, lengths, longest).min(), longest - 24)
-    ends = shortest + 2 * jnp.log10(limits.eps), longest + jnp.log10(10.0 * system.units)
+    ends = shortest + 2 * jnp.log10(limits.eps), longest + math.log10(10 * system.units)
     reach = 0.9 * jnp.log10(limits.max)
     return jnp.clip(ends[0], -reach, reach - 4), jnp.clip(ends[1], 4 - reach, reach)
 

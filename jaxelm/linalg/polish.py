@@ -28,9 +28,11 @@ def polish(solution: Solution, problem: Problem, penalty: Penalty) -> Solution:
         design, targets = jnp.split(columns, [1 + problem.units])
         sizes = _power_of_two_above(design, axis=1)
         design, unknowns = design / sizes, sizes * jnp.vstack([solution.intercept, solution.coef])
-        high, low = _two_part_product(design.T, unknowns)
-        high, low = _two_part_product(design, weights[:, None] * ((targets.T - high) - low))
-        return sizes * (high + low)
+        fitted, rest = _two_part_product(design.T, unknowns)
+        residual = (targets.T - fitted) - rest
+        rounded_off = ((targets.T - fitted) - residual) - rest
+        high, low = _two_part_product(design, weights[:, None] * residual)
+        return sizes * (high + (low + matmul(design, weights[:, None] * rounded_off)))
 
     pull = sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width))
     factors = 1 if penalty.weights is None else penalty.weights[:, None]
