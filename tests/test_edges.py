@@ -34,7 +34,7 @@ FITS = {
     "path": on_inputs(path),
     "stream": on_inputs(je.stream.fit, alpha=0.1),
     "train": on_inputs(train),
-    "elm": lambda x, y, **options: je.fit_elm(KEY, x, y, units=4, alpha=0.1, **options),
+    "elm": lambda x, y, **options: je.fit_elm(KEY, x, y, units=4, **options),
     "rbf": lambda x, y, **options: je.fit_rbf(KEY, x, y, units=4, steps=20, **options),
     "rule": lambda x, y, **options: je.fit_rule(KEY, x, y, units=2, steps=20, alpha=0.1, **options),
     "votes": je.fit_votes,

@@ -241,9 +241,11 @@ def test_half_precision_is_solved_in_float32(key, rows, half):
 
 
 def test_float32_stays_float32_with_x64_on(key, rows, x64):
-    model, _ = je.fit_elm(key, *rows, units=UNITS, alpha=0.1)
+    model, _ = je.fit_elm(key, *rows, units=UNITS)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {"float32"}
     assert je.predict(model, rows[0]).dtype == np.float32
+    by_hand = je.Model(model.basis, model.coef, model.intercept)
+    assert je.predict(by_hand, rows[0]).dtype == np.float32
 
 
 def test_lists_and_data_frames(key, rows):
