@@ -123,3 +123,15 @@ def test_unusual_types():
     for build in je.basis.linear, lambda x, **given: je.basis.polynomial(x, 2, **given):
         with pytest.raises(TypeError, match="standardize is 'no'"):
             build(X, standardize="no")
+
+
+def test_a_buffer_may_be_reused_as_soon_as_a_call_returns(rng):
+    # JAX reads an array that starts on a cache line in place, whenever it gets to the work.
+    memory = np.empty(2 * 50_000 + 16, np.float32)
+    x = memory[-memory.ctypes.data % 64 // 4 :][:100_000].reshape(-1, 2)
+    x[:] = rng.normal(size=x.shape)
+    model = je.Model(je.basis.random(KEY, X, 64), np.ones(64, "f"), np.float32(0))
+    expected = np.asarray(je.predict(model, x.copy()))
+    found = je.predict(model, x)
+    x[:] = np.nan
+    np.testing.assert_array_equal(found, expected)

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from scipy.stats import skew
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import Ridge
 
 import jaxelm as je
@@ -189,14 +190,18 @@ def test_a_line_search(key, data):
 
 def test_probabilities_and_a_class_with_no_rows(key, data, rng):
     x, _, x_test, y_test = data
-    classify = functools.partial(fit, key, x, classes=3, steps=300)
+    classify = functools.partial(fit, classes=3, steps=300)
     chance, expected = (1 / (1 + np.exp(-6 * values)) for values in (truth(x), y_test))
-    model, info = classify(1 * (rng.uniform(size=ROWS) < chance))
-    found = je.predict_proba(model, x_test)
-    assert info.ok and found[:, 2].max() < 0.05
-    assert np.abs(found[:, 1] - expected).mean() < 0.12
+    labels, errors = 1 * (rng.uniform(size=ROWS) < chance), []
+    for own in jax.random.split(key, 6):
+        model, info = classify(own, x, labels)
+        found = je.predict_proba(model, x_test)
+        assert info.ok and found[:, 2].max() < 0.05
+        errors.append(np.abs(found[:, 1] - expected).mean())
+    boosted = HistGradientBoostingClassifier().fit(x, labels).predict_proba(x_test)
+    assert np.mean(errors) < np.abs(boosted[:, 1] - expected).mean()
 
-    model, info = classify(np.ones(ROWS, int))
+    model, info = classify(key, x, np.ones(ROWS, int))
     assert info.ok and (je.predict_label(model, x_test) == 1).all()
 
 

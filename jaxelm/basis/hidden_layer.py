@@ -80,7 +80,7 @@ def random(
         checks.scalar("scale", checks.non_negative("scale", scale)),
         units=checks.size("units", units),
         activation=_check_activation(activation),
-        standardize=standardize,
+        standardize=checks.flag("standardize", standardize),
     )
 
 

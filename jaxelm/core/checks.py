@@ -74,9 +74,12 @@ def require(name: str, array: Any, holds: Callable[[Any, Any], Any], expected: s
 def finite(name: str, value: Any) -> Any:
     """`value` as an array, with no NaN or infinity in the precision that JAX will give it."""
     array = as_array(name, value)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if isinstance(array, np.ndarray) and dtype == array.dtype:
+        # JAX may read the caller's memory after the call has returned, and a buffer may be reused.
+        array = array.copy()
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     largest = float(jnp.finfo(dtype).max)
     expected = f"finite {dtype} numbers. Drop, fill or rescale such values first"
     require(name, array, lambda xp, a: (a >= -largest) & (a <= largest), expected)
