@@ -60,7 +60,7 @@ def fit_scaler(x: Inputs, weights: Array | None = None, standardize: bool = True
         return nan_unless(valid, identity_scaler(x.value.shape[1], x.value.dtype))
     # Measuring from one real row makes a constant input exactly zero, and the largest distance
     # from it keeps the squares in range.
-    anchor = jax.tree.map(lambda part: lax.stop_gradient(_heaviest_row(part, shares)), x)
+    anchor = jax.tree.map(lambda part: lax.stop_gradient(_heaviest_row(part, weights)), x)
     lost = jnp.zeros_like(anchor.value) if anchor.remainder is None else anchor.remainder
     moved = _from_origin(x, anchor.value) - lost[None]
     span = jnp.where(shares[:, None] > 0, jnp.abs(moved), 0).max(axis=0)
@@ -87,10 +87,10 @@ def row_shares(x: Inputs, weights: Array | None) -> Array:
     return jnp.where(weights < 0, jnp.nan, weights / weights.sum())
 
 
-def _heaviest_row(values: Array, shares: Array) -> Array:
+def _heaviest_row(values: Array, weights: Array | None) -> Array:
     # A masked sum, since a gather would collect sharded rows on one device.
-    index = jnp.arange(len(shares))
-    first = jnp.where(shares == shares.max(), index, len(shares)).min()
+    index = jnp.arange(len(values))
+    first = 0 if weights is None else jnp.where(weights == weights.max(), index, len(index)).min()
     return jnp.where((index == first)[:, None], values, 0).sum(axis=0)
 
 

@@ -8,6 +8,7 @@ lanes. The compiler then leaves each lane where its rows are, and only the total
 (`shard_map` says the same, but JAX cannot differentiate what its loops close over.)
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ Total = TypeVar("Total")
 
 _CACHED_ELEMENTS = 2**18
 _ACCELERATOR_ELEMENTS = 2**26
+# Longer sums are summed in groups: the roundings of many like terms all go the same way.
+MOST_TERMS = 64
 
 
 def chunk_rows(columns: int, least: int = 64) -> int:
@@ -120,6 +123,8 @@ def _fold(step: Callable[..., Total], start: Total, rows: Any, weights: Array, s
 def _sum(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
     if row_count(rows) <= size:
         return term(rows, weights)
+    if row_count(rows) > MOST_TERMS * size:
+        return _sum(functools.partial(_sum, term, size=size), rows, weights, MOST_TERMS * size)
     term, chunks = jax.jit(term), _chunks(rows, size)  # One trace serves for shapes and the loop.
     first = jax.eval_shape(
         lambda *both: jax.tree.map(lambda leaf: leaf[0], _split(both, chunks)), rows, weights

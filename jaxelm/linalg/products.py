@@ -1,12 +1,13 @@
 """Matrix products and norms at full precision."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 _SPLIT_UNIT = 64
-_MOST_BLOCKS = 7
+_TINY = 8
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -21,25 +22,38 @@ def thin_matmul(few: Array, large: Array) -> Array:
     return matmul(jnp.pad(few, ((0, 1), (0, 0))), large)[:1]
 
 
-def gram_blocks(*parts: Array) -> list[list[Array]]:
-    """The lower blocks of the parts' joint Gram matrix: XLA has no symmetric product of its own.
+def gram_blocks(first: Array, rest: Array | None = None) -> Any:
+    """The lower half of the Gram matrix of `[first; rest]`: XLA has no symmetric product.
 
     A part holds one column of the data in each row, which makes every block contiguous.
     """
-    blocks = [block for part in parts if len(part) for block in _split(part)]
-    return [[matmul(row, other.T) for other in blocks[: i + 1]] for i, row in enumerate(blocks)]
+    if rest is None or not len(rest):
+        # More halving saves more of the work, but smaller products run slower.
+        return _halved(first, round(math.log(max(len(first) / _SPLIT_UNIT, 1), 4)))
+    return gram_blocks(first), _block(rest, first), gram_blocks(rest)
 
 
-def _split(part: Array) -> list[Array]:
-    """More blocks save more of the work, but smaller products run slower and compile longer."""
-    count = round(math.sqrt(len(part) / _SPLIT_UNIT))
-    return jnp.array_split(part, min(max(count, 1), _MOST_BLOCKS))
-
-
-def join_gram(lower: list[list[Array]]) -> Array:
+def join_gram(blocks: Any) -> Array:
     """The symmetric matrix that `gram_blocks` gave half of."""
-    indices = range(len(lower))
-    return jnp.block([[lower[i][j] if j <= i else lower[j][i].T for j in indices] for i in indices])
+    if not isinstance(blocks, tuple):
+        return blocks
+    top, corner, bottom = blocks
+    return jnp.block([[join_gram(top), corner.T], [corner, join_gram(bottom)]])
+
+
+def _halved(part: Array, times: int) -> Any:
+    if times == 0:
+        return _block(part, part)
+    top, bottom = jnp.array_split(part, 2)
+    return _halved(top, times - 1), _block(bottom, top), _halved(bottom, times - 1)
+
+
+def _block(a: Array, b: Array) -> Array:
+    """`a @ b.T`. XLA sums a tiny product term by term, which rounds many times worse."""
+    if max(len(a), len(b)) >= _TINY:
+        return matmul(a, b.T)
+    left, right = (jnp.pad(part, ((0, _TINY - len(part)), (0, 0))) for part in (a, b))
+    return matmul(left, right.T)[: len(a), : len(b)]
 
 
 def norm(a: Array, axis: int | None = None) -> Array:

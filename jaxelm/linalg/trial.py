@@ -12,6 +12,7 @@ from jaxelm.linalg.system import System, factorise
 
 _TRACE_PROBES = 32
 _EXACT_TRACE_UNITS = 64
+_MANY_UNITS = 512
 
 
 def tolerance(dtype: Any) -> float:
@@ -54,8 +55,8 @@ class Trial(NamedTuple):
     @property
     def blurred(self) -> Array:
         """Whether a better summary would give a noticeably better answer."""
-        wanted = 3e-4 if self.coef.dtype == jnp.float32 else 1e-10
-        return ~((self.excess <= wanted).all() & (self.distortion < 0.05))
+        wanted = 7.5e-4 if self.coef.dtype == jnp.float32 else 3e-10
+        return ~((self.excess <= wanted).all() & (self.distortion < 0.1))
 
     @property
     def error(self) -> Array:
@@ -117,7 +118,9 @@ def attempt(system: System, roots: Array, options: Options) -> Trial:
         floor = floor + jnp.where(doubtful, jnp.sqrt(squared_residual), 0)
     mix = system.combination(coef)
     exposed = jnp.square(jnp.concatenate([matmul(system.blur, mix), factor.spread[:, None] * mix]))
-    distortion = system.noise * jnp.square(by_blur).sum()
+    blur = system.noise * jnp.square(by_blur).sum()
+    # With few units, a few roundings make the excess, which then strays far from its mean.
+    margin = min(1 + 16 / units**0.5, 3)
     return Trial(
         coef=coef,
         triangle=factor.triangle,
@@ -126,7 +129,20 @@ def attempt(system: System, roots: Array, options: Options) -> Trial:
         freedom=jnp.maximum(units - shrinkage - (0 if null is None else null.size), 0),
         slopes=(2 * jnp.square(pull).sum(axis=0), freedom_slope),
         floor=floor,
-        excess=jnp.sqrt(system.noise * distortion * exposed.sum(axis=0)),
-        distortion=distortion,
+        excess=margin * jnp.sqrt(system.noise * blur * exposed.sum(axis=0)),
+        distortion=blur * _concentration(by_blur),
         weakness=weakness,
     )
+
+
+def _concentration(probed: Array) -> Array | float:
+    """About how much of a random distortion's whole size falls in its worst direction.
+
+    It is 1 if one direction is weak. With many, the probes' images are nearly orthogonal.
+    """
+    units, count = probed.shape
+    if units <= _MANY_UNITS:
+        return 1.0
+    probed = probed / nonzero(jnp.sqrt(jnp.square(probed).sum(axis=0, keepdims=True)))
+    cosines = jnp.square(matmul(probed.T, probed)).sum() - count
+    return jnp.clip(cosines / (count * (count - 1)), 1 / units, 1) ** 0.25

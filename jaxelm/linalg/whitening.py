@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxelm.core.chunks import chunk_rows, per_lane, sum_chunks
+from jaxelm.core.chunks import MOST_TERMS, chunk_rows, per_lane, sum_chunks
 from jaxelm.core.sharding import device_count
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm
@@ -22,6 +22,7 @@ from jaxelm.linalg.summary import Summary, tally_weights
 
 _SKETCH_CHUNKS = 4
 _FLOOR_IN_EPS = 32
+_NARROW, _PRODUCT_ROWS = 128, 2048
 
 
 def by_gram(problem: Problem) -> Summary:
@@ -78,18 +79,22 @@ def _summarise(problem: Problem, shift: Array, scale: Array | None, frame: Array
     width, dtype = problem.width, shift.dtype
     whiten = None if frame is None else _whitener(scale, frame)
 
-    def term(pairs: Any, weights: Array) -> list[list[Array]]:
+    def term(pairs: Any, weights: Array) -> Any:
         parts = problem.parts(pairs, jnp.sqrt(weights), shift)
         first, *others = parts if whiten is None else whiten(*parts)
         # The targets go in front, with the other narrow part: alone, each would be a slow product.
         return gram_blocks(jnp.concatenate([*others[1:], first]), *others[:1])
 
-    size = chunk_rows(2 * width, least=1024)
+    # A product loses digits with its length, so a narrow matrix gets no longer chunks.
+    size = chunk_rows(max(width, _NARROW), least=_PRODUCT_ROWS)
     gram = join_gram(sum_chunks(term, problem.pairs, problem.weights, size))
     if frame is None or len(frame) < width:
         gram = jnp.roll(gram, -problem.targets.shape[1], axis=(0, 1))
-    # Rounding errors of the running sum add up like a random walk.
-    noise = jnp.finfo(dtype).eps * (1 + math.sqrt(len(problem.weights) / size) / 6)
+    # Rounding errors add up like a random walk, within a product and from one to the next.
+    chunks = len(problem.weights) / size
+    steps = min(chunks, MOST_TERMS) + min(chunks / MOST_TERMS, MOST_TERMS)
+    steps += min(len(problem.weights), size) / 256
+    noise = jnp.finfo(dtype).eps * (1 + math.sqrt(steps) / 6)
     spread = jnp.sqrt(jnp.diagonal(gram))
     gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
 
