@@ -1,6 +1,7 @@
 """Runs the speed benchmarks, each in a process of its own, and writes a table and a picture."""
 
 import argparse
+import os
 from pathlib import Path
 
 from benchmarks import footprint, summary
@@ -16,6 +17,9 @@ def main():
     options = parser.parse_args()
     names = options.only or [*COMPARISONS, "footprint"]
     options.out.mkdir(parents=True, exist_ok=True)
+    # NumPy and SciPy each bring an OpenBLAS, and one's idle threads would spin on the other's
+    # cores: that slows hpelm up to tenfold. The processes below read this as they start.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
     results = [r for name in names if name in COMPARISONS for r in in_new_process(run_module, name)]
     lines = []

@@ -4,7 +4,6 @@ On each regression table, the cheapest of a fixed ladder of sizes that reaches t
 If none does, the last is, and its error shows the miss.
 """
 
-import argparse
 import functools
 
 import jax
@@ -18,7 +17,7 @@ from benchmarks.timing import Result, take_turns
 LADDER = (24, 20), (32, 40), (48, 60), (64, 100), (128, 150), (None, None)
 
 
-def compare(table, repeats=3):
+def compare(table):
     x, y, x_test, y_test = tables.split(*tables.load(table)[:2], max_rows=accuracy.MAX_ROWS)
     key = jax.random.key(0)
 
@@ -35,7 +34,7 @@ def compare(table, repeats=3):
         reached = error(functools.partial(je.predict, trial.value[0]))
         if reached <= goal:
             break
-    ours, theirs = take_turns(fit, peer, repeats=repeats)
+    ours, theirs = take_turns(fit, peer, repeats=1)
     size = f"{table}, " + (f"{units} units, {steps} steps" if units else "defaults")
     errors = f"RMSE {reached:.4g}", f"RMSE {goal:.4g}"
     return Result(
@@ -43,12 +42,5 @@ def compare(table, repeats=3):
     )
 
 
-def run(names=tables.REGRESSION, repeats=3):
-    return [compare(table, repeats) for table in names]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables.REGRESSION, default=tables.REGRESSION)
-    for result in run(parser.parse_args().tables):
-        print(f"{result.size}: {result.ratio:.1f}×; {result.error} against {result.peer_error}")
+def run():
+    return map(compare, tables.REGRESSION)

@@ -49,8 +49,3 @@ def run():
             f"inertia {ours.value:.4g}",
             f"inertia {theirs.value:.4g}",
         )
-
-
-if __name__ == "__main__":
-    for result in run():
-        print(f"{result.ratio:.1f}x", result)

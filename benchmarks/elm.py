@@ -1,5 +1,6 @@
 """ELM fits and predictions beside hpelm and NumPy."""
 
+import functools
 import warnings
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import scipy.linalg
 
 import jaxelm as je
-from benchmarks.timing import Result, report, take_turns
+from benchmarks.timing import Result, on_best_threads, take_turns
 
 with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
     import hpelm
@@ -62,10 +63,11 @@ def fit_numpy(x, y, w, b, alpha, chunk=4096):
 def default_fit(rows, units):
     (x, y), (x_test, y_test) = sample(rows), sample(5000, seed=1)
     x64, y64 = np.float64(x), np.float64(y)
+    by_hpelm = functools.partial(fit_hpelm, x64, y64, units)
     ours, peer = take_turns(
         lambda: je.fit_elm(KEY, x, y, units=units),
-        lambda: fit_hpelm(x64, y64, units),
-        repeats=1 if units > 2000 else 3,
+        by_hpelm if units > 256 else on_best_threads(by_hpelm),
+        repeats=1 if units > 2000 else 5,
     )
     model, info = ours.value
     predicted = je.predict(model, x_test)
@@ -92,7 +94,7 @@ def fastest_fit(rows, units, alpha=10.0):
     w, b = layer(basis)
     ours, by_syrk, by_hpelm = take_turns(
         lambda: je.fit(basis, x, y, alpha=alpha, method="cholesky"),
-        lambda: fit_numpy(x, y, w, b, alpha),
+        on_best_threads(lambda: fit_numpy(x, y, w, b, alpha)),
         lambda: fit_hpelm(x, y, units, precision="single", norm=alpha),
     )
     assert ours.value[1].ok
@@ -117,14 +119,16 @@ def many_small_fits(rows, units, members=100, alpha=0.1):
         )
     )
 
+    one_hpelm = functools.partial(fit_hpelm, x, y, units, precision="single", norm=alpha)
+
     def one_numpy():
         w, b = rng.normal(size=(INPUTS, units)) / INPUTS**0.5, rng.normal(size=units)
         return fit_numpy(x, y, w, b, alpha)
 
     ours, by_syrk, by_hpelm = take_turns(
         lambda: sweep(keys, x, y),
-        lambda: [one_numpy() for _ in range(members)],
-        lambda: [fit_hpelm(x, y, units, precision="single", norm=alpha) for _ in range(members)],
+        on_best_threads(lambda: [one_numpy() for _ in range(members)]),
+        on_best_threads(lambda: [one_hpelm() for _ in range(members)]),
     )
     assert ours.value[1].ok.all()
     mean = jax.vmap(je.predict, in_axes=(0, None))(ours.value[0], x_test).mean(axis=0)
@@ -154,7 +158,9 @@ def prediction(units, rows=1_000_000, chunk=512):
         return values + intercept
 
     ours, chunked, whole = take_turns(
-        lambda: je.predict(model, x), by_numpy, lambda: np.tanh(x @ w + b) @ coef + intercept
+        lambda: je.predict(model, x),
+        on_best_threads(by_numpy),
+        lambda: np.tanh(x @ w + b) @ coef + intercept,
     )
     for name, peer in {"NumPy in chunks": chunked, "NumPy in one line": whole}.items():
         errors = rmse(ours.value, y), rmse(peer.value, y)
@@ -173,7 +179,3 @@ def run():
         yield from many_small_fits(*size)
     for units in (128, 512):
         yield from prediction(units)
-
-
-if __name__ == "__main__":
-    report(run())

@@ -53,7 +53,3 @@ def tables(units=512):
         _, peer_peak = in_new_process(time_and_memory, "hpelm", rows, units)
         share = rows * units**2 / seconds / rate  # Only half a Gram matrix counts as useful work.
         yield f"| {rows:,} | {seconds:.2f} | {peak:.0f} | {peer_peak:.0f} | {share:.0%} |"
-
-
-if __name__ == "__main__":
-    print(*tables(), sep="\n")

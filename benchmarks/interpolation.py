@@ -45,8 +45,3 @@ def run():
         with jax.enable_x64():
             results = compare(*case)
         yield from results
-
-
-if __name__ == "__main__":
-    for result in run():
-        print(f"{result.ratio:.2f}×", result)

@@ -10,7 +10,7 @@ from sklearn.linear_model import RidgeCV
 
 import jaxelm as je
 from benchmarks import tables
-from benchmarks.timing import Result, report, take_turns
+from benchmarks.timing import Result, take_turns
 
 
 def path_against_ridgecv(basis, x, y, size):
@@ -42,7 +42,3 @@ def run(rows=20_000, units=512):
     basis = je.basis.random(jax.random.key(0), x, units)
     for compare in (path_against_ridgecv, vmap_against_four_fits):
         yield compare(basis, x, y, f"{rows:,} rows, {units} units")
-
-
-if __name__ == "__main__":
-    report(run())

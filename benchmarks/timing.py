@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 # Idle BLAS and OpenMP threads spin for a moment, and would take a core from the next side.
 _SETTLE_SECONDS = 0.15
@@ -48,6 +49,18 @@ def take_turns(*sides, repeats=3):
         Timing(statistics.median(seconds for seconds, _ in runs), cold, runs[-1][1])
         for cold, runs in zip(first, zip(*rounds, strict=True), strict=True)
     ]
+
+
+def on_best_threads(side):
+    """A peer on one BLAS thread if a trial shows that to be faster, as it is for small work."""
+    pools = ThreadpoolController()
+
+    def single():
+        with pools.limit(limits=1):
+            return side()
+
+    timings = take_turns(side, single, repeats=2)
+    return side if timings[0].seconds <= timings[1].seconds else single
 
 
 def report(results):

@@ -98,8 +98,3 @@ def run():
             f"MSE {ours.value:.3g}",
             f"MSE {theirs.value:.3g}",
         )
-
-
-if __name__ == "__main__":
-    for result in run():
-        print(f"{result.ratio:.1f}x", result)

@@ -62,5 +62,5 @@ def pursue(
             left -= matmul(z, matmul(precision, matmul(z.T, shares[:, None] * left)))
         return left, (rows[row], widths[width])
 
-    draws = jax.random.uniform(key, (units, 2, _CANDIDATES // 2), jnp.float32)
+    draws = jax.random.uniform(key, (units * _CANDIDATES,), jnp.float32).reshape(units, 2, -1)
     return lax.scan(place, residuals, draws.astype(z.dtype))[1]
