@@ -19,6 +19,7 @@ SHAPES = [(40, 12, "qr"), (200, 24, "sketch"), (200, 24, "cholesky"), (8, 20, "a
 if LONG:
     SHAPES += [(1, 1, "auto"), (3, 3, "svd"), (2, 50, "auto"), (30, 30, "sketch")]
     SHAPES += [(5000, 3, "sketch"), (3000, 100, "sketch"), (60, 150, "svd"), (900, 70, "qr")]
+    SHAPES += [(5000, 3, "cholesky"), (20_000, 3, "qr")]
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 factors = st.sampled_from([1e-10, 1e-3, 1.0, 7.0, 1e10])
@@ -115,19 +116,30 @@ def hostile_problem(rng, rows, columns, dtype):
     return (np.asarray(part, dtype) for part in (a, b, alpha, weights))
 
 
+def is_ok(rng, rows, columns, method, dtype):
+    """Solves a hostile problem, and holds a result that is not flagged to the tolerance."""
+    a, b, alpha, weights = hostile_problem(rng, rows, columns, dtype)
+    coef, info = je.ridge(a, b, alpha, weights=weights, method=method)
+    if info.ok:
+        roots, wanted = np.sqrt(weights), references.ridge(a, b, alpha, weights)[0]
+        error = np.linalg.norm(roots * (np.float64(a) @ (np.float64(coef) - wanted)))
+        assert error <= (1e-3 if dtype is np.float32 else 1e-6) * np.linalg.norm(roots * b)
+    return bool(info.ok)
+
+
+def test_long_narrow_sums_are_right_or_flagged():
+    # With these seeds, one long product rounds tens of times worse than a short one.
+    rngs = map(np.random.default_rng, [960, 1000, 1681, 1775, *range(8)])
+    assert sum(is_ok(rng, 5000, 3, "cholesky", np.float32) for rng in rngs) >= 3
+
+
 @pytest.mark.parametrize(("rows", "columns", "method"), SHAPES)
 def test_a_result_is_right_or_flagged(dtype, rows, columns, method):
     outcomes = collections.Counter()
 
     @given(generators)
     def check(rng):
-        a, b, alpha, weights = hostile_problem(rng, rows, columns, dtype)
-        coef, info = je.ridge(a, b, alpha, weights=weights, method=method)
-        outcomes[bool(info.ok)] += 1
-        if info.ok:
-            roots, wanted = np.sqrt(weights), references.ridge(a, b, alpha, weights)[0]
-            error = np.linalg.norm(roots * (np.float64(a) @ (np.float64(coef) - wanted)))
-            assert error <= (1e-3 if dtype is np.float32 else 1e-6) * np.linalg.norm(roots * b)
+        outcomes[is_ok(rng, rows, columns, method, dtype)] += 1
 
     check()
     print(f"{dtype.__name__} {rows}×{columns} {method}: {outcomes.total()} cases,", end=" ")
