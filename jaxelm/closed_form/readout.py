@@ -102,7 +102,7 @@ def as_model(
     coef, intercept = solution.coef.reshape(-1, *shape), solution.intercept.reshape(shape)
     if classes is None:
         return Model(basis, coef, intercept, (solution.length / solution.total**0.5).reshape(shape))
-    scores = predict(Model(basis, coef, intercept, jnp.ones((), coef.dtype)), sample.x)
+    scores = predict(Model(basis, coef, intercept), sample.x)
     # Rounded, because this estimate has no derivative.
     leverage = (1 + jnp.round(solution.freedom.mean())) / solution.observations
     scale = temperature(scores, sample.targets, sample.weights, leverage, solution.observations)

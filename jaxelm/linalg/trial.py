@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.linalg.probes import probes
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import matmul, nonzero, norm
 from jaxelm.linalg.rank import NullSpace, reveal
 from jaxelm.linalg.system import System, factorise
 
@@ -143,6 +143,6 @@ def _concentration(probed: Array) -> Array | float:
     units, count = probed.shape
     if units <= _MANY_UNITS:
         return 1.0
-    probed = probed / nonzero(jnp.sqrt(jnp.square(probed).sum(axis=0, keepdims=True)))
+    probed = probed / nonzero(norm(probed, axis=0))[None]
     cosines = jnp.square(matmul(probed.T, probed)).sum() - count
     return jnp.clip(cosines / (count * (count - 1)), 1 / units, 1) ** 0.25
