@@ -7,22 +7,22 @@ import importlib
 from types import ModuleType
 
 from jaxelm import basis, datasets, metrics, stream
-from jaxelm.closed_form.folds import FoldInfo, cross_validate
-from jaxelm.closed_form.least_squares import FitInfo, ridge
-from jaxelm.closed_form.pruning import PrefixInfo, prune, score_prefixes
-from jaxelm.closed_form.readout import fit
-from jaxelm.closed_form.selection import PathInfo, path
-from jaxelm.closed_form.textbook import gram, power_series
-from jaxelm.closed_form.uncertainty import Posterior, fit_posterior, predict_interval, predict_std
 from jaxelm.core.status import Status
 from jaxelm.files.storage import load, save
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
-from jaxelm.recipes.elm import fit_elm
-from jaxelm.recipes.interpolation import interpolate
-from jaxelm.recipes.rbf import fit_rbf
-from jaxelm.recipes.rules import explain, fit_rule, rule
-from jaxelm.recipes.svm import fit_svm, keep_support_vectors
-from jaxelm.recipes.votes import fit_votes
+from jaxelm.models.elm import fit_elm
+from jaxelm.models.interpolation import interpolate
+from jaxelm.models.rbf import fit_rbf
+from jaxelm.models.rules import explain, fit_rule, rule
+from jaxelm.models.svm import fit_svm, keep_support_vectors
+from jaxelm.models.votes import fit_votes
+from jaxelm.readout.fitting import fit
+from jaxelm.readout.folds import FoldInfo, cross_validate
+from jaxelm.readout.least_squares import FitInfo, ridge
+from jaxelm.readout.pruning import PrefixInfo, prune, score_prefixes
+from jaxelm.readout.selection import PathInfo, path
+from jaxelm.readout.textbook import gram, power_series
+from jaxelm.readout.uncertainty import Posterior, fit_posterior, predict_interval, predict_std
 from jaxelm.training.objective import loss
 from jaxelm.training.parameters import partition
 from jaxelm.training.softmax import fit_softmax

@@ -20,7 +20,7 @@ from jaxelm.basis.voting import Tally
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs, as_targets
 from jaxelm.model import Model, check_model, features, predict, predict_label
-from jaxelm.recipes.rules import explain
+from jaxelm.models.rules import explain
 
 __all__ = ["centers", "data", "fit", "losses", "predictions", "regions", "rule", "sweep"]
 

@@ -21,8 +21,8 @@ from jaxelm.basis.hidden_layer import Activation
 from jaxelm.core.data import as_weights
 from jaxelm.core.status import Status
 from jaxelm.model import predict, predict_label, predict_proba
-from jaxelm.recipes.elm import fit_elm
-from jaxelm.recipes.rbf import fit_rbf
+from jaxelm.models.elm import fit_elm
+from jaxelm.models.rbf import fit_rbf
 from jaxelm.weighting import weigh_classes
 
 __all__ = ["ELMClassifier", "ELMRegressor", "RBFClassifier", "RBFRegressor"]

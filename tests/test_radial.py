@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
 
 import jaxelm as je
-from jaxelm.basis.kernels import KERNELS
+from jaxelm.geometry.kernels import KERNELS
 
 RNG = np.random.default_rng(0)
 MEANS = 6 * RNG.normal(size=(6, 4))

@@ -13,7 +13,7 @@ import jaxelm as je
 from benchmarks import tables
 from jaxelm import plot
 from jaxelm.core.data import as_inputs
-from jaxelm.recipes import preparation
+from jaxelm.models import preparation
 
 ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
 # 45 units make two groups, one of them padded. Weights always come, so that most tests share

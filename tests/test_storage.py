@@ -18,8 +18,8 @@ import pytest
 import safetensors.numpy
 
 import jaxelm as je
-from jaxelm.basis.scaling import Scaler
 from jaxelm.files import description, storage
+from jaxelm.geometry.scaling import Scaler
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())

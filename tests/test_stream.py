@@ -244,7 +244,7 @@ def test_one_call_from_disk_or_from_batches(tmp_path, capsys, monkeypatch):
     basis, x, y = problem()
     expected = reference(je.features(basis, x), y, ALPHA)
     np.save(tmp_path / "x.npy", x)
-    monkeypatch.setattr(stream, "_BATCH_BYTES", 16 * 2500)
+    monkeypatch.setattr(stream.updates, "_BATCH_BYTES", 16 * 2500)
     mapped, _ = stream.fit(basis, np.load(tmp_path / "x.npy", mmap_mode="r"), y, alpha=ALPHA)
     assert capsys.readouterr().err == ""
 

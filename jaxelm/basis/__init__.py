@@ -3,11 +3,11 @@
 from jaxelm.basis.affine import constant, linear
 from jaxelm.basis.base import Basis
 from jaxelm.basis.callables import functions
-from jaxelm.basis.clustering import kmeans
 from jaxelm.basis.combined import concat
 from jaxelm.basis.hidden_layer import neurons, random
 from jaxelm.basis.polynomials import polynomial
 from jaxelm.basis.radial_units import radial, radial_at
+from jaxelm.geometry.clustering import kmeans
 
 __all__ = [
     "Basis",

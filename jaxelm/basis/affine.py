@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.basis.base import Basis
-from jaxelm.basis.scaling import ScaledBasis, fit_scaler
+from jaxelm.basis.base import Basis, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs, as_weights
+from jaxelm.geometry.scaling import fit_scaler
 
 
 @jax.tree_util.register_dataclass

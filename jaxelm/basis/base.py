@@ -1,6 +1,7 @@
 """What every basis provides."""
 
 import abc
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from jaxelm.core.data import Inputs
 from jaxelm.core.transforms import cast, float_type
+from jaxelm.geometry.scaling import Scaler
 
 STATIC = {"static": True}
 
@@ -37,6 +39,29 @@ class Basis(abc.ABC):
     def _evaluate(self, x: Inputs) -> Array:
         """The features of rows that may carry more detail than float32 holds."""
         return self(x.value)
+
+
+@dataclass(frozen=True)
+class ScaledBasis(Basis):
+    """A basis that standardises its inputs first. Training never moves the scaler."""
+
+    scaler: Scaler
+
+    @abc.abstractmethod
+    def expand(self, z: Array) -> Array:
+        """The features of standardised inputs."""
+
+    def __call__(self, x: Array) -> Array:
+        return self._evaluate(Inputs(x))
+
+    def _evaluate(self, x: Inputs) -> Array:
+        return self.expand(self.scaler(x))
+
+    def parameters(self) -> dict[str, Any]:
+        return {}
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        return self
 
 
 def evaluate(basis: Basis, x: Inputs) -> Array:

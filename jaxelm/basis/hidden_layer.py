@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.basis.base import STATIC
-from jaxelm.basis.scaling import ScaledBasis, fit_scaler, identity_scaler, row_shares
+from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.transforms import cast, compiled, float_type, nan_unless
+from jaxelm.geometry.scaling import fit_scaler, identity_scaler, row_shares
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
 
 Activation = str | Callable[[Array], Array]

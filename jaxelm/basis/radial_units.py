@@ -7,15 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.basis.base import STATIC
-from jaxelm.basis.clustering import find_centers, isotropic_scaler, nearest, rescaled
-from jaxelm.basis.distances import squared_distances
-from jaxelm.basis.kernels import SMOOTH_IN_Q, Kernel, apply_kernel, check_kernel, normalized_kernel
-from jaxelm.basis.scaling import ScaledBasis, fit_scaler, row_shares
+from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
+from jaxelm.geometry.distances import squared_distances
+from jaxelm.geometry.kernels import (
+    SMOOTH_IN_Q,
+    Kernel,
+    apply_kernel,
+    check_kernel,
+    normalized_kernel,
+)
+from jaxelm.geometry.scaling import fit_scaler, row_shares
 from jaxelm.linalg.products import nonzero
 
 # The default width, in distances to the next centre: neighbours overlap well.

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.basis.base import STATIC, Basis, evaluate
-from jaxelm.basis.distances import squared_distances
-from jaxelm.basis.kernels import normalized_kernel
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs
+from jaxelm.geometry.distances import squared_distances
+from jaxelm.geometry.kernels import normalized_kernel
 from jaxelm.linalg.products import matmul
 
 

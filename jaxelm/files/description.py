@@ -15,17 +15,17 @@ from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.callables import Functions
 from jaxelm.basis.combined import Concat
 from jaxelm.basis.hidden_layer import ACTIVATIONS, Neurons
-from jaxelm.basis.kernels import KERNELS
 from jaxelm.basis.polynomials import Polynomial
 from jaxelm.basis.radial_units import Radial
-from jaxelm.basis.scaling import Scaler
 from jaxelm.basis.voting import Nearest, Tally
-from jaxelm.basis.warping import Warp
 from jaxelm.core.data import Inputs, Rows
-from jaxelm.linalg.running import Moments
+from jaxelm.geometry.kernels import KERNELS
+from jaxelm.geometry.scaling import Scaler
+from jaxelm.geometry.warping import Warp
 from jaxelm.model import Model
-from jaxelm.streaming.reservoir import Reservoir
-from jaxelm.streaming.state import State
+from jaxelm.stream.moments import Moments
+from jaxelm.stream.reservoir import Reservoir
+from jaxelm.stream.state import State
 
 KINDS: dict[str, type] = {
     "model": Model,

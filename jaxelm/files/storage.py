@@ -19,7 +19,7 @@ from jaxelm.basis.base import Basis
 from jaxelm.core import checks
 from jaxelm.files.description import describe, rebuild
 from jaxelm.model import Model
-from jaxelm.streaming.state import State
+from jaxelm.stream.state import State
 
 FORMAT, VERSION = "jaxelm", 1
 

@@ -11,16 +11,16 @@ from jax import Array
 
 from jaxelm.basis.base import count_units, evaluate
 from jaxelm.basis.combined import parts_of
-from jaxelm.basis.distances import gaussian_sums
 from jaxelm.basis.radial_units import Radial
-from jaxelm.basis.scaling import row_shares
-from jaxelm.closed_form.least_squares import check_penalty, valid_penalty
 from jaxelm.core.chunks import chunk_rows, sum_chunks, take_rows
 from jaxelm.core.data import Data, Inputs, Rows, as_data
 from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.geometry.distances import gaussian_sums
+from jaxelm.geometry.scaling import row_shares
 from jaxelm.linalg.products import matmul
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model, outputs
+from jaxelm.readout.least_squares import check_penalty, valid_penalty
 
 
 def loss(

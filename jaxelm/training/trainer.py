@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxelm.basis.scaling import fit_scaler
-from jaxelm.closed_form.least_squares import check_memory, valid_penalty
-from jaxelm.closed_form.readout import fit_readout
 from jaxelm.core import checks
 from jaxelm.core.chunks import take_rows
 from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model
+from jaxelm.readout.fitting import fit_readout
+from jaxelm.readout.least_squares import check_memory, valid_penalty
 from jaxelm.training.descent import (
     Optimizer,
     OptState,

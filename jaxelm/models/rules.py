@@ -9,10 +9,7 @@ from jax import Array
 
 from jaxelm.basis.affine import Linear, linear
 from jaxelm.basis.combined import concat
-from jaxelm.basis.pursuit import pursue
 from jaxelm.basis.radial_units import Radial
-from jaxelm.closed_form.least_squares import check_memory, check_penalty
-from jaxelm.closed_form.readout import fit, fit_readout
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs
 from jaxelm.core.status import combine
@@ -20,6 +17,9 @@ from jaxelm.core.transforms import cast, compiled, float_type
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model, predict, predict_proba
+from jaxelm.models.pursuit import pursue
+from jaxelm.readout.fitting import fit, fit_readout
+from jaxelm.readout.least_squares import check_memory, check_penalty
 from jaxelm.training.descent import Optimizer, annealed_adam, check_optimizer
 from jaxelm.training.objective import shared_rows
 from jaxelm.training.parameters import check_freeze, exception_rows, rule_parts

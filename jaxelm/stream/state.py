@@ -12,8 +12,8 @@ from jaxelm.core.chunks import fold_chunks
 from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.transforms import all_finite, any_member, compiled, select
-from jaxelm.linalg.running import Moments
-from jaxelm.streaming.reservoir import Reservoir
+from jaxelm.stream.moments import Moments
+from jaxelm.stream.reservoir import Reservoir
 
 # Rounding grows with the number of additions to one factor: 8,192 of them lose two digits.
 # So each level takes only so many before it is emptied into the next, like the digits of a count.

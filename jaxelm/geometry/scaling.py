@@ -1,14 +1,12 @@
 """Standardising inputs, so that a model takes raw ones."""
 
-import abc
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.basis.base import Basis
 from jaxelm.core.data import Inputs, valid_weights
 from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
 from jaxelm.linalg.products import nonzero, safe_sqrt
@@ -97,26 +95,3 @@ def _heaviest_row(values: Array, weights: Array | None) -> Array:
 def _from_origin(x: Inputs, origin: Array) -> Array:
     moved = x.value - origin[None]
     return moved if x.remainder is None else moved + x.remainder
-
-
-@dataclass(frozen=True)
-class ScaledBasis(Basis):
-    """A basis that standardises its inputs first. Training never moves the scaler."""
-
-    scaler: Scaler
-
-    @abc.abstractmethod
-    def expand(self, z: Array) -> Array:
-        """The features of standardised inputs."""
-
-    def __call__(self, x: Array) -> Array:
-        return self._evaluate(Inputs(x))
-
-    def _evaluate(self, x: Inputs) -> Array:
-        return self.expand(self.scaler(x))
-
-    def parameters(self) -> dict[str, Any]:
-        return {}
-
-    def with_parameters(self, parameters: dict[str, Any]) -> Self:
-        return self

@@ -10,8 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.base import Basis, check_basis, count_units
-from jaxelm.closed_form.readout import as_problem
-from jaxelm.closed_form.selection import check_alphas, least_sound
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
 from jaxelm.core.data import Data, as_data
@@ -19,12 +17,14 @@ from jaxelm.core.status import Outcome, Status
 from jaxelm.core.transforms import compiled, float_type
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.linalg.running import Moments
 from jaxelm.linalg.solution import Penalty
 from jaxelm.linalg.solver import solve
 from jaxelm.linalg.spectrum import decompose, shrink
 from jaxelm.linalg.summary import exact_summary
 from jaxelm.linalg.tangents import derived_as
+from jaxelm.readout.fitting import as_problem
+from jaxelm.readout.selection import check_alphas, least_sound
+from jaxelm.stream.moments import Moments
 
 
 @jax.tree_util.register_dataclass

@@ -5,12 +5,12 @@ from typing import Any
 from jax import Array
 
 from jaxelm.basis.hidden_layer import Activation, random
-from jaxelm.closed_form.least_squares import FitInfo
-from jaxelm.closed_form.readout import fit
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs
 from jaxelm.core.transforms import float_type
 from jaxelm.model import Model
+from jaxelm.readout.fitting import fit
+from jaxelm.readout.least_squares import FitInfo
 
 
 def fit_elm(

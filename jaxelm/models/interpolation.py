@@ -9,15 +9,15 @@ from jax import Array
 
 from jaxelm.basis.base import Basis, evaluate
 from jaxelm.basis.combined import concat
-from jaxelm.basis.distances import squared_distances
-from jaxelm.basis.kernels import Kernel, check_kernel
 from jaxelm.basis.polynomials import count_terms, polynomial
 from jaxelm.basis.radial_units import radial_at
-from jaxelm.basis.scaling import fit_scaler
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.transforms import all_finite, compiled, float_type, nan_unless
+from jaxelm.geometry.distances import squared_distances
+from jaxelm.geometry.kernels import Kernel, check_kernel
+from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import matmul, nonzero, norm
 from jaxelm.linalg.saddle import solve_saddle
 from jaxelm.model import Model

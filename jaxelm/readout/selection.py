@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.basis.base import Basis, check_basis, count_units
-from jaxelm.closed_form.least_squares import FitInfo, check_memory, solve_each
-from jaxelm.closed_form.readout import as_model, as_problem
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Status, combine, first_failure
@@ -22,6 +20,8 @@ from jaxelm.linalg.solver import solve
 from jaxelm.linalg.spectrum import decompose, shrink, summary_and_span
 from jaxelm.linalg.tangents import derived_as
 from jaxelm.model import Model
+from jaxelm.readout.fitting import as_model, as_problem
+from jaxelm.readout.least_squares import FitInfo, check_memory, solve_each
 
 
 @jax.tree_util.register_dataclass

@@ -1,4 +1,4 @@
-"""Closed-form fits of data that arrives in chunks, in memory that does not grow."""
+"""Starting, feeding, merging and solving a stream."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,18 +10,16 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxelm.basis.base import Basis, check_basis, count_units
-from jaxelm.closed_form.least_squares import FitInfo, check_penalty, solve_each
-from jaxelm.closed_form.readout import as_model
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data
 from jaxelm.core.status import combine
 from jaxelm.core.transforms import cast, compiled, float_type
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.streaming import state as stream_state
-from jaxelm.streaming.state import State
-
-__all__ = ["State", "fit", "init", "merge", "solve", "update"]
+from jaxelm.readout.fitting import as_model
+from jaxelm.readout.least_squares import FitInfo, check_penalty, solve_each
+from jaxelm.stream import state as stream_state
+from jaxelm.stream.state import State
 
 _BATCH_BYTES = 2**24
 # The units × units arrays in memory at once, during an update or a solve.

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.basis.clustering import draw_rows
-from jaxelm.basis.distances import squared_distances
 from jaxelm.core.chunks import chunk_rows, sum_chunks
+from jaxelm.geometry.clustering import draw_rows
+from jaxelm.geometry.distances import squared_distances
 from jaxelm.linalg.products import matmul, nonzero
 
 _CANDIDATES = 64

@@ -14,9 +14,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve
 
-from jaxelm.basis.distances import gaussian_columns, squared_distances
 from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.core.data import Inputs, Rows
+from jaxelm.geometry.distances import gaussian_columns, squared_distances
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.training.descent import Descent, Point, descend
 

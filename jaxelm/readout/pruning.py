@@ -12,9 +12,6 @@ from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.basis.combined import Concat, parts_of
 from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
-from jaxelm.closed_form.least_squares import FitInfo, check_memory, check_penalty, valid_penalty
-from jaxelm.closed_form.readout import as_problem, fit_readout
-from jaxelm.closed_form.selection import least_sound
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Outcome, Status, combine, first_failure
@@ -25,6 +22,9 @@ from jaxelm.linalg.subsets import over_prefixes, select_forward
 from jaxelm.linalg.system import prepare
 from jaxelm.linalg.tangents import no_derivative
 from jaxelm.model import Model
+from jaxelm.readout.fitting import as_problem, fit_readout
+from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, valid_penalty
+from jaxelm.readout.selection import least_sound
 
 
 @jax.tree_util.register_dataclass

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.basis.scaling import Scaler
 from jaxelm.core.data import Inputs
+from jaxelm.geometry.scaling import Scaler
 from jaxelm.linalg.products import nonzero
 
 # The curves to choose from: where among the sorted rows each is centred, and how far it stays

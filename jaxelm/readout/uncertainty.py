@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
-from jaxelm.closed_form.least_squares import FitInfo, check_memory, check_penalty, solve_each
-from jaxelm.closed_form.readout import as_model, as_problem
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs
@@ -21,6 +19,8 @@ from jaxelm.linalg.solution import Inverse, Penalty, Solution, solve_summary
 from jaxelm.linalg.spectrum import summary_and_span
 from jaxelm.linalg.tangents import no_derivative
 from jaxelm.model import Model, check_model, predict
+from jaxelm.readout.fitting import as_model, as_problem
+from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, solve_each
 
 
 @jax.tree_util.register_dataclass

@@ -10,13 +10,13 @@ from jax import Array, lax
 
 from jaxelm.basis.base import evaluate
 from jaxelm.basis.radial_units import Radial, radial_at
-from jaxelm.closed_form.calibration import temperature
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
-from jaxelm.linalg.dual import margin_offset, solve_dual
 from jaxelm.model import Model, check_model
+from jaxelm.models.dual import margin_offset, solve_dual
+from jaxelm.readout.calibration import temperature
 
 # Rounding may leave this much of a gap, whatever the tolerance.
 _LARGEST_ROUNDING = 1e-2

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.basis.scaling import Scaler, fit_scaler
-from jaxelm.basis.warping import Warp, choose_curve
 from jaxelm.core.chunks import take_rows
 from jaxelm.core.data import Inputs, Rows
+from jaxelm.geometry.scaling import Scaler, fit_scaler
+from jaxelm.geometry.warping import Warp, choose_curve
 from jaxelm.linalg.products import nonzero
 
 _FOLDS, _MOST_HELD_OUT = 8, 384

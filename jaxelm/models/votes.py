@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.basis.clustering import rescaled
-from jaxelm.basis.kernels import KERNELS, Kernel, check_kernel
 from jaxelm.basis.radial_units import Radial
-from jaxelm.basis.scaling import fit_scaler
 from jaxelm.basis.voting import Nearest, Tally
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.transforms import all_finite, compiled, float_type, nan_unless
+from jaxelm.geometry.clustering import rescaled
+from jaxelm.geometry.kernels import KERNELS, Kernel, check_kernel
+from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.model import Model
 

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
-from jaxelm.closed_form.calibration import temperature
-from jaxelm.closed_form.least_squares import FitInfo, check_memory, check_penalty, solve_each
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.transforms import cast, compiled, float_type
@@ -16,6 +14,8 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve
 from jaxelm.model import Model, predict
+from jaxelm.readout.calibration import temperature
+from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, solve_each
 
 
 def fit(

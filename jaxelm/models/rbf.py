@@ -13,15 +13,13 @@ from jax import Array, lax
 from jaxelm.basis.affine import Linear
 from jaxelm.basis.combined import concat
 from jaxelm.basis.radial_units import Radial
-from jaxelm.closed_form.least_squares import check_memory, check_penalty
-from jaxelm.closed_form.readout import fit_readout
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.recipes.members import (
+from jaxelm.models.members import (
     Member,
     Task,
     Units,
@@ -29,7 +27,9 @@ from jaxelm.recipes.members import (
     train_classifier,
     train_regressor,
 )
-from jaxelm.recipes.preparation import Prepared, fold, prepare, subset
+from jaxelm.models.preparation import Prepared, fold, prepare, subset
+from jaxelm.readout.fitting import fit_readout
+from jaxelm.readout.least_squares import check_memory, check_penalty
 from jaxelm.training.descent import Descent, Optimizer, build_optimizer, check_optimizer
 from jaxelm.training.objective import penalty_on, shared_rows, total_error
 from jaxelm.training.trainer import TrainInfo, batches

@@ -1,0 +1,1 @@
+"""Where rows lie: scaling, warping, distances, kernels and k-means."""

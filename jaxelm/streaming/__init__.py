@@ -1,1 +1,0 @@
-"""The state behind `jaxelm.stream`."""
