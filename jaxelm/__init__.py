@@ -7,6 +7,7 @@ import importlib
 from types import ModuleType
 
 from jaxelm import basis, datasets, metrics, stream
+from jaxelm.conformal import predict_interval
 from jaxelm.core.status import Status
 from jaxelm.files.storage import load, save
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
@@ -22,7 +23,7 @@ from jaxelm.readout.least_squares import FitInfo, ridge
 from jaxelm.readout.pruning import PrefixInfo, prune, score_prefixes
 from jaxelm.readout.selection import PathInfo, path
 from jaxelm.readout.textbook import gram, power_series
-from jaxelm.readout.uncertainty import Posterior, fit_posterior, predict_interval, predict_std
+from jaxelm.readout.uncertainty import Posterior, fit_posterior, predict_std
 from jaxelm.training.objective import loss
 from jaxelm.training.parameters import partition
 from jaxelm.training.softmax import fit_softmax

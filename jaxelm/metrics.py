@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets
-from jaxelm.core.transforms import cast, compiled, float_type, nan_unless
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.linalg.products import norm
 
 __all__ = ["accuracy", "calibration_error", "log_loss", "rmse"]

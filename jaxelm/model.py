@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import STATIC, Basis, check_basis, count_units, evaluate
-from jaxelm.core.chunks import chunk_rows, map_chunks
+from jaxelm.core.chunks import chunk_rows
 from jaxelm.core.data import Inputs, as_inputs
-from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.core.padding import map_rows
+from jaxelm.core.transforms import cast, float_type
 from jaxelm.linalg.products import thin_matmul
 
 
@@ -38,7 +39,7 @@ class Model:
 
 def features(basis: Basis, x: Any) -> Array:
     """The `(rows, units)` matrix of a basis. `fit` and `predict` never hold it whole."""
-    return _features(check_basis(basis), as_inputs(x, allow_empty=True))
+    return map_inputs(_features, basis, check_basis(basis), x)
 
 
 def predict(model: Model, x: Any) -> Array:
@@ -46,17 +47,23 @@ def predict(model: Model, x: Any) -> Array:
 
     Under a transform, a row of `x` that holds NaN or infinity gives NaN.
     """
-    return _predict(check_model(model), as_inputs(x, allow_empty=True))
+    return map_inputs(_predict, model, check_model(model).basis, x)
 
 
 def predict_proba(model: Model, x: Any) -> Array:
     """A classifier's `(rows, classes)` probabilities."""
-    return _predict_proba(_check_classifier(model), as_inputs(x, allow_empty=True))
+    return map_inputs(_predict_proba, model, _check_classifier(model).basis, x)
 
 
 def predict_label(model: Model, x: Any) -> Array:
     """The index of each row's likeliest class. An integer has no NaN, so −1 stands for it."""
-    return _predict_label(_check_classifier(model), as_inputs(x, allow_empty=True))
+    return map_inputs(_predict_label, model, _check_classifier(model).basis, x)
+
+
+def map_inputs(apply: Any, shared: Any, basis: Basis, x: Any, least: int = 64) -> Any:
+    """`apply(shared, rows)` over the caller's `x`, in chunks whose features fit the cache."""
+    inputs = as_inputs(x, allow_empty=True)
+    return map_rows(apply, shared, inputs, chunk_rows(count_units(basis, inputs), least))
 
 
 def outputs(model: Model, x: Inputs) -> Array:
@@ -101,24 +108,19 @@ def _nan_for_bad_rows(x: Inputs, values: Array) -> Array:
     return jnp.where(jnp.expand_dims(good, range(1, values.ndim)), values, jnp.nan)
 
 
-@compiled()
 def _features(basis: Basis, x: Inputs) -> Array:
     return _nan_for_bad_rows(x, evaluate(basis, x))
 
 
-@compiled()
 def _predict(model: Model, x: Inputs) -> Array:
-    size = chunk_rows(count_units(model.basis, x))
-    return map_chunks(lambda chunk: _nan_for_bad_rows(chunk, outputs(model, chunk)), x, size)
+    return _nan_for_bad_rows(x, outputs(model, x))
 
 
-@compiled()
 def _predict_proba(model: Model, x: Inputs) -> Array:
     scores = _predict(model, x)
     return jax.nn.softmax(scores / jnp.asarray(model.scale, scores.dtype), axis=1)
 
 
-@compiled()
 def _predict_label(model: Model, x: Inputs) -> Array:
     scores = _predict(model, x)
     return jnp.where(jnp.isnan(scores).any(axis=1), -1, scores.argmax(axis=1))

@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets, as_weights, valid_weights
-from jaxelm.core.transforms import compiled, float_type, nan_unless
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import float_type, nan_unless
 from jaxelm.linalg.products import nonzero
 
 

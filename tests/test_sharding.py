@@ -19,7 +19,7 @@ from jax.sharding import AxisType
 
 import jaxelm as je
 from jaxelm.core.sharding import device_count
-from jaxelm.core.transforms import compiled
+from jaxelm.core.stages import compiled
 from tests.test_stream import distance, reference
 
 ROOT = Path(__file__).parents[1]

@@ -11,7 +11,8 @@ from jax import Array
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.transforms import cast, compiled, float_type, nan_unless
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.geometry.scaling import fit_scaler, identity_scaler, row_shares
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
 

@@ -16,7 +16,8 @@ from jax import Array, lax
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import cast, float_type
 from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
 from jaxelm.linalg.products import nonzero
 

@@ -11,7 +11,8 @@ from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import (

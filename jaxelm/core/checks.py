@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxelm.core.sharding import is_spread
+
 MAX_BYTES = 16 * 2**30
 
 
@@ -17,7 +19,10 @@ def is_traced(value: Any) -> bool:
 
 
 def as_array(name: str, value: Any) -> Any:
-    """`value` as an array of real numbers. Host data stays on the host, in its own precision."""
+    """`value` as an array of real numbers. It is on the host, in its own precision, if it can be.
+
+    There it can be checked, cut and padded without compiling anything.
+    """
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     if not isinstance(value, jax.Array):
@@ -25,7 +30,7 @@ def as_array(name: str, value: Any) -> Any:
     is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     if is_key or not jnp.isdtype(value.dtype, ("bool", "integral", "real floating")):
         raise TypeError(f"{name} has dtype {value.dtype}; expected real numbers. Convert it first.")
-    return value
+    return value if is_traced(value) or is_spread(value) else np.asarray(value)
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
@@ -75,7 +80,7 @@ def finite(name: str, value: Any) -> Any:
     """`value` as an array, with no NaN or infinity in the precision that JAX will give it."""
     array = as_array(name, value)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if isinstance(array, np.ndarray) and dtype == array.dtype:
+    if isinstance(array, np.ndarray) and dtype == array.dtype and not isinstance(value, jax.Array):
         # JAX may read the caller's memory after the call has returned, and a buffer may be reused.
         array = array.copy()
     if not jnp.issubdtype(array.dtype, jnp.floating):

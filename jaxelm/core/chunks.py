@@ -9,6 +9,7 @@ lanes. The compiler then leaves each lane where its rows are, and only the total
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,7 +33,9 @@ def chunk_rows(columns: int, least: int = 64) -> int:
     A CPU wants a chunk in its cache, and an accelerator wants enough work to fill it.
     """
     on_cpu = jax.default_backend() == "cpu"
-    return max(least, (_CACHED_ELEMENTS if on_cpu else _ACCELERATOR_ELEMENTS) // max(columns, 1))
+    elements = _CACHED_ELEMENTS if on_cpu else _ACCELERATOR_ELEMENTS
+    # A power of two divides a padded size.
+    return max(least, elements >> round(math.log2(max(columns, 1))))
 
 
 def row_count(rows: Any) -> int:
@@ -47,31 +50,40 @@ def fold_chunks(
     weights: Array,
     size: int,
     merge: Callable[[Total, Total], Total],
+    skip: bool = False,
 ) -> Total:
     """Runs `total = step(total, chunk, chunk_weights)` over chunks of at most `size` rows.
 
     `merge` joins the totals of disjoint sets of rows, and `start` must be neutral for it.
+    To `skip` the chunks after the last positive weight rules out reverse derivatives.
     """
     lanes = device_count(rows)
     if lanes == 1:
-        return _fold(step, start, rows, weights, size)
+        return _fold(step, start, rows, weights, size, skip)
     totals = jax.vmap(lambda own: _fold(step, start, own[0], own[1], size))(
         _deal(rows, weights, lanes)
     )
     return lax.scan(lambda total, part: (merge(total, part), None), start, totals)[0]
 
 
-def sum_chunks(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
+def sum_chunks(
+    term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int, skip: bool = False
+) -> Total:
     """The sum of the pytrees `term(chunk, chunk_weights)`, in which zero weights add nothing."""
     lanes = device_count(rows)
     if lanes == 1:
-        return _sum(term, rows, weights, size)
+        return _sum(term, rows, weights, size, skip)
     totals = jax.vmap(lambda own: _sum(term, own[0], own[1], size))(_deal(rows, weights, lanes))
     return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), totals)
 
 
-def map_chunks(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
-    """`apply(rows)` for a function that treats each row alone, computed chunk by chunk."""
+def map_chunks(
+    apply: Callable[[Any], Total], rows: Any, size: int, wanted: Array | None = None
+) -> Total:
+    """`apply(rows)` for a function that treats each row alone, computed chunk by chunk.
+
+    If only the first `wanted` rows are, the chunks after them give zeros.
+    """
     count, lanes = row_count(rows), device_count(rows)
     if jax.export.is_symbolic_dim(count):
         # Mapped over single rows, `apply` never meets the unknown size.
@@ -79,7 +91,7 @@ def map_chunks(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
     if count <= size:
         return apply(rows)
     if lanes == 1:
-        return _map(apply, rows, size)
+        return _map(apply, rows, size, wanted)
     return _unsplit(jax.vmap(lambda own: _map(apply, own, size))(_split(rows, lanes)), count)
 
 
@@ -113,33 +125,62 @@ def _per_lane_batched(size: int, batched: Any, shared: Array, chunk: Array) -> t
     return per_lane(shared if batched[0] else lax.broadcast(shared, (size,)), chunk), True
 
 
-def _fold(step: Callable[..., Total], start: Total, rows: Any, weights: Array, size: int) -> Total:
+def _fold(
+    step: Callable[..., Total],
+    start: Total,
+    rows: Any,
+    weights: Array,
+    size: int,
+    skip: bool = False,
+) -> Total:
     if row_count(rows) <= size:
         return step(start, rows, weights)
-    body = jax.checkpoint(lambda total, chunk: (step(total, *chunk), None), prevent_cse=False)
-    return lax.scan(body, start, _deal(rows, weights, _chunks(rows, size)))[0]
+    chunks = _deal(rows, weights, _chunks(rows, size))
+    if not skip:
+        body = jax.checkpoint(lambda total, chunk: (step(total, *chunk), None), prevent_cse=False)
+        return lax.scan(body, start, chunks)[0]
+    ends = lax.broadcasted_iota(jnp.int32, chunks[1].shape, 0) + 1
+    end = jnp.where(chunks[1] == 0, 0, ends).max()
+    return lax.fori_loop(0, end, lambda at, total: step(total, *_pick(chunks, at)), start)
 
 
-def _sum(term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int) -> Total:
+def _sum(
+    term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int, skip: bool = False
+) -> Total:
     if row_count(rows) <= size:
         return term(rows, weights)
     if row_count(rows) > MOST_TERMS * size:
-        return _sum(functools.partial(_sum, term, size=size), rows, weights, MOST_TERMS * size)
+        term, size = functools.partial(_sum, term, size=size, skip=skip), MOST_TERMS * size
     term, chunks = jax.jit(term), _chunks(rows, size)  # One trace serves for shapes and the loop.
-    first = jax.eval_shape(
-        lambda *both: jax.tree.map(lambda leaf: leaf[0], _split(both, chunks)), rows, weights
-    )
+    first = jax.eval_shape(lambda *both: _pick(_split(both, chunks), 0), rows, weights)
     start = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), term.eval_shape(*first))
-    return _fold(
-        lambda total, *chunk: jax.tree.map(jnp.add, total, term(*chunk)), start, rows, weights, size
-    )
+
+    def add(total: Total, *chunk: Any) -> Total:
+        return jax.tree.map(jnp.add, total, term(*chunk))
+
+    return _fold(add, start, rows, weights, size, skip)
 
 
-def _map(apply: Callable[[Any], Total], rows: Any, size: int) -> Total:
-    if row_count(rows) <= size:
+def _map(apply: Callable[[Any], Total], rows: Any, size: int, wanted: Array | None = None) -> Total:
+    count = row_count(rows)
+    if count <= size:
         return apply(rows)
-    pieces = lax.map(jax.checkpoint(apply, prevent_cse=False), _split(rows, _chunks(rows, size)))
-    return _unsplit(pieces, row_count(rows))
+    chunks = _split(rows, parts := _chunks(rows, size))
+    if wanted is None:
+        return _unsplit(lax.map(jax.checkpoint(apply, prevent_cse=False), chunks), count)
+    apply = jax.jit(apply)
+    shapes = apply.eval_shape(jax.eval_shape(_pick, chunks, 0))  # type: ignore[attr-defined]
+    blank = jax.tree.map(lambda leaf: jnp.zeros((parts, *leaf.shape), leaf.dtype), shapes)
+
+    def fill(at: Array, pieces: Total) -> Total:
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=at, axis=0)
+        return jax.tree.map(put, pieces, apply(_pick(chunks, at)))
+
+    return _unsplit(lax.fori_loop(0, -(-wanted // -(-count // parts)), fill, blank), count)
+
+
+def _pick(chunks: Total, at: Any) -> Total:
+    return jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, at, keepdims=False), chunks)
 
 
 def _chunks(rows: Any, size: int) -> int:

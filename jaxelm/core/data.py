@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxelm.core import checks
+from jaxelm.core.padding import FINE, pad_rows
+from jaxelm.core.stages import is_plain
 from jaxelm.core.transforms import all_finite
 
 
@@ -31,9 +33,9 @@ class Rows(NamedTuple):
     weights: Array
 
     @property
-    def valid(self) -> Array:
+    def valid(self) -> Any:
         """What the checks on concrete values ensure, for traced ones."""
-        return all_finite(self) & valid_weights(self.weights)
+        return is_plain(self) or all_finite(self) & valid_weights(self.weights)
 
 
 @jax.tree_util.register_dataclass
@@ -58,14 +60,19 @@ class Data:
 
     def rows(self, dtype: Any) -> Rows:
         """The rows in `dtype`. Labels become 0/1 targets, and a bad label a row of NaN."""
-        count = self.y.shape[0]
-        targets = jnp.asarray(self.y, dtype).reshape(count, -1)
+        count, xp = self.y.shape[0], np if is_plain(self) else jnp
+        targets = xp.asarray(self.y, dtype).reshape(count, -1)
         if self.classes is not None:
-            hits = targets == jnp.arange(self.classes, dtype=dtype)[None]
-            targets = jnp.where(hits.any(axis=1, keepdims=True), hits.astype(dtype), jnp.nan)
-        weights = jnp.ones(count, dtype) if self.weights is None else self.weights
-        x = jax.tree.map(lambda part: jnp.asarray(part, dtype), self.x)
-        return Rows(x, targets, jnp.asarray(weights, dtype))
+            hits = targets == xp.arange(self.classes, dtype=dtype)[None]
+            targets = xp.where(hits.any(axis=1, keepdims=True), hits.astype(dtype), xp.nan)
+        weights = xp.ones(count, dtype) if self.weights is None else self.weights
+        x = jax.tree.map(lambda part: xp.asarray(part, dtype), self.x)
+        return Rows(x, targets, xp.asarray(weights, dtype))
+
+    def padded(self, growth: int = FINE, most: int | None = None) -> "Data":
+        """With `pad_rows` applied. A plain call then always has weights."""
+        (x, y), weights = pad_rows((self.x, self.y), self.weights, growth, most)
+        return Data(x, y, weights, self.classes)
 
 
 def valid_weights(weights: Array) -> Array:

@@ -1,21 +1,13 @@
-"""Compilation, and control flow that stays cheap under `vmap`."""
+"""Operations on pytrees, and a branch that stays cheap under `vmap`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.core.sharding import with_automatic_axes
-
 Tree = TypeVar("Tree")
-
-
-def compiled(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compiles the body of a public function. `static` names its sizes and methods."""
-    return lambda body: jax.jit(with_automatic_axes(body), static_argnames=static)
 
 
 @jax.custom_batching.custom_vmap

@@ -10,7 +10,8 @@ from jax import Array, lax
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
 from jaxelm.linalg.products import matmul, nonzero
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.core.data import Inputs, valid_weights
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.products import nonzero, safe_sqrt
 
 

@@ -15,8 +15,9 @@ from jaxelm.basis.combined import concat
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
 from jaxelm.models.members import (

@@ -12,8 +12,9 @@ from jaxelm.basis.combined import concat
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import combine
-from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.core.transforms import cast, float_type
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model, predict, predict_proba

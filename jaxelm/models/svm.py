@@ -12,8 +12,9 @@ from jaxelm.basis.base import evaluate
 from jaxelm.basis.radial_units import Radial, radial_at
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.model import Model, check_model
 from jaxelm.models.dual import margin_offset, solve_dual
 from jaxelm.readout.calibration import temperature

@@ -11,8 +11,9 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.voting import Nearest, Tally
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.transforms import all_finite, compiled, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.geometry.clustering import rescaled
 from jaxelm.geometry.kernels import KERNELS, Kernel, check_kernel
 from jaxelm.geometry.scaling import fit_scaler

@@ -9,7 +9,8 @@ from jax import Array
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
-from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import cast, float_type
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve

@@ -13,8 +13,9 @@ from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
 from jaxelm.core.data import Data, as_data
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status
-from jaxelm.core.transforms import compiled, float_type
+from jaxelm.core.transforms import float_type
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.solution import Penalty

@@ -9,8 +9,9 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets, as_weights, valid_weights
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve, working_bytes

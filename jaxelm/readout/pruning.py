@@ -14,8 +14,9 @@ from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.transforms import cast, compiled, float_type, nan_unless
+from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.linalg.solution import Penalty, solve_summary
 from jaxelm.linalg.spectrum import whole_summary
 from jaxelm.linalg.subsets import over_prefixes, select_forward

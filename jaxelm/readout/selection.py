@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.transforms import compiled, float_type
+from jaxelm.core.transforms import float_type
 from jaxelm.linalg.leave_one_out import over_penalties
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solution import Penalty, Solution

@@ -13,7 +13,8 @@ from jaxelm.basis.polynomials import Polynomial, count_terms, factors
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights, valid_weights
-from jaxelm.core.transforms import all_finite, compiled, float_type, nan_unless
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.linalg.products import matmul
 from jaxelm.model import Model, check_model
 

@@ -1,4 +1,4 @@
-"""Error bars: the Bayesian linear model's standard deviation, and split-conformal intervals."""
+"""The readout as Bayesian linear regression, and its predictive standard deviation."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,14 +11,15 @@ from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.linalg.solution import Inverse, Penalty, Solution, solve_summary
 from jaxelm.linalg.spectrum import summary_and_span
 from jaxelm.linalg.tangents import no_derivative
-from jaxelm.model import Model, check_model, predict
+from jaxelm.model import Model, check_model
 from jaxelm.readout.fitting import as_model, as_problem
 from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, solve_each
 
@@ -103,36 +104,6 @@ def predict_std(posterior: Posterior, x: Any, *, with_noise: bool = True) -> Arr
     return _predict_std(posterior, inputs, checks.flag("with_noise", with_noise))
 
 
-def predict_interval(
-    model: Model, x: Any, *, held_out: tuple[Any, Any], coverage: Any = 0.9
-) -> tuple[Array, Array]:
-    """Split-conformal `(low, high)` bounds around any regression model's predictions.
-
-    If new rows and the held-out ones come from one population, a new target lies within its bounds
-    with probability at least `coverage`, on average over both. Each output has its own width, the
-    same for all rows. With fewer than `coverage / (1 − coverage)` held-out rows it is infinite.
-
-    Args:
-        model: a regression model.
-        x: the rows to predict.
-        held_out: `(x, y)` that took no part in fitting or choosing the model.
-        coverage: between 0 and 1. It is traced.
-    """
-    if check_model(model).classes is not None:
-        raise ValueError("model is a classifier; expected a regression model. Use predict_proba.")
-    if not isinstance(held_out, tuple | list) or len(held_out) != 2:
-        raise TypeError(f"held_out is a {type(held_out).__name__}; expected a pair, (x, y).")
-    data = as_data(*held_out)
-    if data.output_shape != jnp.shape(model.intercept):
-        raise ValueError(
-            f"the held-out y has shape {data.y.shape}; expected the shape of the predictions, "
-            f"{(len(data.y), *jnp.shape(model.intercept))}."
-        )
-    coverage = checks.scalar("coverage", checks.positive("coverage", coverage))
-    checks.require("coverage", coverage, lambda xp, share: share < 1, "a share below 1, like 0.9")
-    return _predict_interval(model, as_inputs(x, allow_empty=True), data, coverage)
-
-
 @compiled("intercept")
 def _fit_posterior(
     basis: Basis, data: Data, penalty: Penalty, noise: Array | None, intercept: bool
@@ -192,16 +163,3 @@ def _predict_std(posterior: Posterior, x: Inputs, with_noise: bool) -> Array:
 
     ratios = map_chunks(spread, x, chunk_rows(len(posterior.mean), least=512))
     return jnp.outer(ratios, posterior.noise).reshape(len(ratios), *posterior.noise.shape)
-
-
-@compiled()
-def _predict_interval(model: Model, x: Inputs, data: Data, coverage: Array) -> tuple[Array, Array]:
-    fitted = predict(model, data.x)
-    misses = jnp.sort(jnp.abs(fitted - data.y.astype(fitted.dtype)), axis=0)
-    # The allowance keeps a whole product, such as 0.9 × 10, from being rounded up past itself.
-    rank = coverage.astype(float_type(coverage)) * (len(misses) + 1)
-    rank = jnp.ceil(rank * (1 - 2 * jnp.finfo(rank.dtype).eps)).astype(int)
-    radius = jnp.where(rank <= len(misses), misses[jnp.minimum(rank, len(misses)) - 1], jnp.inf)
-    radius = nan_unless(all_finite(misses) & (coverage > 0) & (coverage < 1), radius)
-    center = predict(model, x)
-    return center - radius[None], center + radius[None]

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jaxelm.basis.base import STATIC, Basis, count_units, evaluate
 from jaxelm.core.chunks import fold_chunks
 from jaxelm.core.data import Data, Inputs, Rows
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, any_member, compiled, select
+from jaxelm.core.transforms import all_finite, any_member, select
 from jaxelm.stream.moments import Moments
 from jaxelm.stream.reservoir import Reservoir
 

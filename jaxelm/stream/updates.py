@@ -12,8 +12,10 @@ from tqdm import tqdm
 from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data
+from jaxelm.core.sharding import is_spread
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import combine
-from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.core.transforms import cast, float_type
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
@@ -58,7 +60,7 @@ def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1
     """
     _check_state(state)
     # Concrete rows are cut on the host into pieces of a few sizes, each compiled once.
-    whole = checks.is_traced((state, x, y, weights, forget)) or any(map(_is_spread, (x, y)))
+    whole = checks.is_traced((state, x, y, weights, forget)) or any(map(is_spread, (x, y)))
     if not whole:
         x, y, weights = (np.asarray(a) if isinstance(a, jax.Array) else a for a in (x, y, weights))
     data = as_data(x, y, weights, state.classes, allow_empty=True)
@@ -204,10 +206,6 @@ def _activity(state: State) -> tuple[jax.Array, ...]:
 def _layout(state: State) -> Any:
     leaves, structure = jax.tree.flatten(state)
     return structure, [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
-
-
-def _is_spread(array: Any) -> bool:
-    return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
 
 
 def _pieces(data: Data, block: int, dtype: Any) -> Iterator[Data]:

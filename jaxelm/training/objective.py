@@ -14,7 +14,8 @@ from jaxelm.basis.combined import parts_of
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.chunks import chunk_rows, sum_chunks, take_rows
 from jaxelm.core.data import Data, Inputs, Rows, as_data
-from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import cast, float_type
 from jaxelm.geometry.distances import gaussian_sums
 from jaxelm.geometry.scaling import row_shares
 from jaxelm.linalg.products import matmul

@@ -15,7 +15,8 @@ from jaxelm.basis.base import Basis, count_units
 from jaxelm.basis.combined import parts_of
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs
-from jaxelm.core.transforms import cast, compiled, float_type
+from jaxelm.core.stages import compiled
+from jaxelm.core.transforms import cast, float_type
 from jaxelm.model import Model, check_model
 
 Params = dict[str, Any]

@@ -15,8 +15,9 @@ from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.core.data import Data, Inputs, Rows, as_data
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero
 from jaxelm.model import Model
 from jaxelm.training.objective import shared_rows

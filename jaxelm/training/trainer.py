@@ -12,8 +12,9 @@ from jax import Array
 from jaxelm.core import checks
 from jaxelm.core.chunks import take_rows
 from jaxelm.core.data import Data, Inputs, Rows
+from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, cast, compiled, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.linalg.solution import Penalty
