@@ -21,6 +21,9 @@ class Linear(ScaledBasis):
     def expand(self, z: Array) -> Array:
         return z
 
+    def rule_parts(self) -> list[tuple[Basis, slice]]:
+        return [(self, slice(0, self.scaler.shift.shape[-1]))]
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jax import Array
 from jaxelm.core.data import Inputs
 from jaxelm.core.transforms import cast, float_type
 from jaxelm.geometry.scaling import Scaler
+from jaxelm.linalg.products import matmul
 
 STATIC = {"static": True}
 
@@ -35,6 +36,14 @@ class Basis(abc.ABC):
     def with_parameters(self, parameters: dict[str, Any]) -> Self:
         """This basis with new values for everything in `parameters()`."""
         return jax.tree.unflatten(jax.tree.structure(self), parameters.get("leaves", []))
+
+    def weighted_sum(self, x: Inputs, coef: Array) -> Array:
+        """`features @ coef`, which training differentiates. A basis may know a faster way."""
+        return matmul(evaluate(self, x), coef)
+
+    def rule_parts(self) -> list[tuple["Basis", slice]]:
+        """The linear parts, and any constant beside them, each with its place among the units."""
+        return []
 
     def _evaluate(self, x: Inputs) -> Array:
         """The features of rows that may carry more detail than float32 holds."""

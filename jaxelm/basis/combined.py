@@ -1,5 +1,6 @@
 """Bases side by side."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.basis.base import Basis, check_basis, evaluate
+from jaxelm.basis.affine import Constant, Linear
+from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core.data import Inputs
 
 
@@ -23,6 +25,26 @@ class Concat(Basis):
 
     def _evaluate(self, x: Inputs) -> Array:
         return jnp.concatenate([evaluate(part, x) for part in self.parts], axis=1)
+
+    def weighted_sum(self, x: Inputs, coef: Array) -> Array:
+        first, *rest = (part.weighted_sum(x, coef[units]) for part, units in self._places(x))
+        return sum(rest, first)
+
+    def rule_parts(self) -> list[tuple[Basis, slice]]:
+        linear = [part for part in self.parts if isinstance(part, Linear)]
+        if not linear:
+            return []
+        row: Any = jax.ShapeDtypeStruct((1, linear[0].scaler.shift.shape[-1]), jnp.float32)
+        return [
+            pair for pair in self._places(Inputs(row)) if isinstance(pair[0], Linear | Constant)
+        ]
+
+    def _places(self, x: Inputs) -> list[tuple[Basis, slice]]:
+        """Each part with its place among the units."""
+        edges = itertools.accumulate((count_units(part, x) for part in self.parts), initial=0)
+        return list(
+            zip(self.parts, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
+        )
 
     def parameters(self) -> dict[str, Any]:
         merged: dict[str, dict[int, Any]] = {}

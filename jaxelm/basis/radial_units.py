@@ -14,7 +14,7 @@ from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
-from jaxelm.geometry.distances import squared_distances
+from jaxelm.geometry.distances import gaussian_sums, squared_distances
 from jaxelm.geometry.kernels import (
     SMOOTH_IN_Q,
     Kernel,
@@ -62,6 +62,12 @@ class Radial(ScaledBasis):
         smooth = isinstance(self.kernel, str) and self.kernel in SMOOTH_IN_Q
         q = squared_distances(z, self.locations, self.log_widths, exact=not smooth)
         return (normalized_kernel if self.normalize else apply_kernel)(self.kernel, q)
+
+    def weighted_sum(self, x: Inputs, coef: Array) -> Array:
+        # A subclass may have other features.
+        if self.kernel != "gaussian" or self.normalize or type(self).expand is not Radial.expand:
+            return super().weighted_sum(x, coef)
+        return gaussian_sums(self.scaler(x), self.locations, self.log_widths, coef)
 
     def parameters(self) -> dict[str, Any]:
         return {"centers": self.locations, "widths": self.log_widths}

@@ -6,19 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxelm.basis.base import count_units, evaluate
-from jaxelm.basis.combined import parts_of
-from jaxelm.basis.radial_units import Radial
+from jaxelm.basis.base import count_units
 from jaxelm.core.chunks import chunk_rows, sum_chunks, take_rows
 from jaxelm.core.data import Data, Inputs, Rows, as_data
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import cast, float_type
-from jaxelm.geometry.distances import gaussian_sums
 from jaxelm.geometry.scaling import row_shares
-from jaxelm.linalg.products import matmul
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model, check_model, outputs
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
@@ -96,7 +91,10 @@ def shared_rows(data: Data, dtype: Any) -> tuple[Rows, Array]:
 
 def summed_error(model: Model, x: Inputs, targets: Array, weights: Array) -> Array:
     """The weighted sum of errors over rows that are few enough to expand at once."""
-    values = _outputs(model, x).reshape(targets.shape)
+    if count_units(model.basis, x) != len(model.coef):
+        outputs(model, x)  # It explains the mismatch.
+    values = model.basis.weighted_sum(x, model.coef.reshape(len(model.coef), -1))
+    values += model.intercept.reshape(1, -1)
     if model.classes is None:
         errors = jnp.square(values - targets)
     else:
@@ -116,23 +114,6 @@ def sum_over_rows(term: Callable[[Inputs, Array, Array], Any], rows: Rows, units
 def total_error(model: Model, rows: Rows) -> Array:
     """The weighted sum of errors over any number of rows."""
     return sum_over_rows(partial(summed_error, model), rows, len(model.coef))
-
-
-def _outputs(model: Model, x: Inputs) -> Array:
-    """`outputs`, part by part, which lets Gaussian units take their faster derivative."""
-    parts = parts_of(model.basis)
-    ends = np.cumsum([count_units(part, x) for part in parts])
-    if ends[-1] != len(model.coef):
-        return outputs(model, x)  # It explains the mismatch.
-    total = model.intercept.reshape(1, -1)
-    for part, coef in zip(
-        parts, jnp.split(model.coef.reshape(ends[-1], -1), ends[:-1]), strict=True
-    ):
-        if type(part) is Radial and part.kernel == "gaussian" and not part.normalize:
-            total += gaussian_sums(part.scaler(x), part.locations, part.log_widths, coef)
-        else:
-            total += matmul(evaluate(part, x), coef)
-    return total
 
 
 @compiled()

@@ -1,6 +1,5 @@
 """A model's trainable arrays, in coordinates where one learning rate suits them all."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxelm.basis.affine import Constant, Linear
-from jaxelm.basis.base import Basis, count_units
-from jaxelm.basis.combined import parts_of
+from jaxelm.basis.base import Basis
 from jaxelm.core import checks
-from jaxelm.core.data import Inputs
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import cast, float_type
 from jaxelm.model import Model, check_model
@@ -48,7 +44,7 @@ def check_freeze(model: Model, freeze: str | Iterable[str]) -> frozenset[str]:
     """The names of what stays fixed, with each group's members added."""
     of_basis = list(model.basis.parameters())
     options = ["basis", *of_basis, "coef", "intercept"]
-    options += ["rule"] if rule_parts(model.basis) else []
+    options += ["rule"] if model.basis.rule_parts() else []
     names = [freeze] if isinstance(freeze, str) else freeze
     if not isinstance(names, Iterable):
         raise TypeError(f"freeze is {freeze!r}; expected a name or several, from {options}.")
@@ -87,23 +83,13 @@ def to_model(model: Model, origin: Any, params: Params) -> Model:
 
 
 def rule_parts(basis: Basis) -> list[tuple[Basis, slice]]:
-    """A basis's linear parts, and any constant beside them, each with its rows of `coef`."""
-    parts = parts_of(basis)
-    linear = [part for part in parts if isinstance(part, Linear)]
-    if not linear:
-        return []
-    row: Any = jax.ShapeDtypeStruct((1, linear[0].scaler.shift.shape[-1]), jnp.float32)
-    edges = itertools.accumulate((count_units(part, Inputs(row)) for part in parts), initial=0)
-    return [
-        (part, slice(*rows))
-        for part, rows in zip(parts, itertools.pairwise(edges), strict=True)
-        if isinstance(part, Linear | Constant)
-    ]
+    """`basis.rule_parts()`."""
+    return basis.rule_parts()
 
 
 def exception_rows(model: Model) -> Array:
     """The indices of the rows of `coef` that are no part of the rule."""
     free = np.ones(len(model.coef), bool)
-    for _, rows in rule_parts(model.basis):
+    for _, rows in model.basis.rule_parts():
         free[rows] = False
     return jnp.asarray(np.flatnonzero(free))
