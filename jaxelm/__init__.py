@@ -6,7 +6,7 @@ A model is a basis and a linear readout: `features(basis, x) @ coef + intercept`
 import importlib
 from types import ModuleType
 
-from jaxelm import basis, datasets, metrics, stream
+from jaxelm import basis, datasets, metrics, stream, table
 from jaxelm.conformal import predict_interval
 from jaxelm.core.status import Status
 from jaxelm.files.storage import load, save
@@ -72,6 +72,7 @@ __all__ = [
     "save",
     "score_prefixes",
     "stream",
+    "table",
     "train",
     "weigh_classes",
 ]

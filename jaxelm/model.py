@@ -1,6 +1,6 @@
 """The model record, and prediction."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -13,6 +13,9 @@ from jaxelm.core.data import Inputs, as_inputs
 from jaxelm.core.padding import map_rows
 from jaxelm.core.transforms import cast, float_type
 from jaxelm.linalg.products import thin_matmul
+from jaxelm.table.encoding import Encoder, encode_inputs, is_table
+from jaxelm.table.labels import decode_labels, encode_labels
+from jaxelm.table.learning import Target, encode_again
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +31,8 @@ class Model:
             `softmax(f(x) / scale)`. A regression model keeps the targets' standard deviation
             here, so that training can work in standardised coordinates.
         classes: the number of classes, or `None` for regression.
+        encoder: what turns a frame into the basis's inputs, if the model was fitted on one.
+        labels: the classes' names, if it was fitted on labels of text.
     """
 
     basis: Basis
@@ -35,6 +40,8 @@ class Model:
     intercept: Array
     scale: Array | float = 1.0
     classes: int | None = field(default=None, metadata=STATIC)
+    encoder: Encoder | None = None
+    labels: tuple[str, ...] | None = field(default=None, metadata=STATIC)
 
 
 def features(basis: Basis, x: Any) -> Array:
@@ -47,17 +54,35 @@ def predict(model: Model, x: Any) -> Array:
 
     Under a transform, a row of `x` that holds NaN or infinity gives NaN.
     """
-    return map_inputs(_predict, model, check_model(model).basis, x)
+    return _map_model(_predict, check_model(model), x)
 
 
 def predict_proba(model: Model, x: Any) -> Array:
     """A classifier's `(rows, classes)` probabilities."""
-    return map_inputs(_predict_proba, model, _check_classifier(model).basis, x)
+    return _map_model(_predict_proba, _check_classifier(model), x)
 
 
-def predict_label(model: Model, x: Any) -> Array:
-    """The index of each row's likeliest class. An integer has no NaN, so −1 stands for it."""
-    return map_inputs(_predict_label, model, _check_classifier(model).basis, x)
+def predict_label(model: Model, x: Any) -> Any:
+    """Each row's likeliest class: its label if the model has `labels`, and else its index.
+
+    Under a transform it is always the index. Where the scores are NaN it is −1, or `None`.
+    """
+    indices = _map_model(_predict_label, _check_classifier(model), x)
+    return decode_labels(model.labels, indices)
+
+
+def encoded(model: Model, x: Any, y: Any = None) -> tuple[Model, Any, Any]:
+    """`(model, x, y)` as compiled code takes them: no encoder or labels, no frame and no text."""
+    x, y = encode_inputs(check_model(model).encoder, x), encode_labels(model.labels, y)
+    return replace(model, encoder=None, labels=None), x, y
+
+
+def encoded_for_training(model: Model, x: Any, y: Any, weights: Any) -> tuple[Model, Any, Any]:
+    """As `encoded`, but the model's own training frame is cross-fitted, as in its first fit."""
+    encoder, y = check_model(model).encoder, encode_labels(model.labels, y)
+    if encoder is not None and encoder.digest and is_table(x):
+        x = encode_again(encoder, x, Target(y, weights, model.classes, model.labels))
+    return encoded(model, x, y)
 
 
 def map_inputs(apply: Any, shared: Any, basis: Basis, x: Any, least: int = 64) -> Any:
@@ -94,6 +119,11 @@ def check_model(model: Any) -> Model:
             "(units, outputs) and (outputs,). For a stack of models, use jax.vmap."
         )
     return model
+
+
+def _map_model(apply: Any, model: Model, x: Any) -> Any:
+    model, x, _ = encoded(model, x)
+    return map_inputs(apply, model, model.basis, x)
 
 
 def _check_classifier(model: Any) -> Model:

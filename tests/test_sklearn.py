@@ -17,14 +17,6 @@ from jaxelm.sklearn import ELMClassifier, ELMRegressor, RBFClassifier, RBFRegres
 X = np.repeat([[0.0], [1], [2]], 4, axis=0) + np.linspace(0, 0.1, 12)[:, None]
 
 
-@pytest.fixture
-def quick_compilation():
-    """The checks fit tiny tables of some thirty shapes, so compiling is all that they cost."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 def expected_failures(estimator):
     if isinstance(estimator, ELMRegressor | ELMClassifier):
         return {}
@@ -37,7 +29,7 @@ def expected_failures(estimator):
     [ELMRegressor(32), ELMClassifier(32), RBFRegressor(8, steps=20), RBFClassifier(8, steps=20)],
     expected_failed_checks=expected_failures,
 )
-def test_scikit_learns_own_checks(estimator, check, quick_compilation):
+def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 

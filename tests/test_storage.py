@@ -161,10 +161,9 @@ def with_header(header):
     return struct.pack("<Q", len(text)) + text
 
 
-def described(text, version="1"):
-    checksum = storage._checksum(text, {})
-    metadata = {"format": "jaxelm", "version": version, "description": text, "sha256": checksum}
-    return with_header({"__metadata__": metadata})
+def described(text, version="2"):
+    header = {"format": "jaxelm", "version": version, "description": text}
+    return with_header({"__metadata__": header | {"sha256": storage._checksum(header, {})}})
 
 
 HUGE = {"dtype": "F32", "shape": [2**38], "data_offsets": [0, 2**40]}
@@ -173,10 +172,11 @@ UNREADABLE = {
     "huge header": (struct.pack("<Q", 2**60) + b"{}", "damaged"),
     "huge array": (with_header({"coef": HUGE}), "damaged"),
     "foreign": (safetensors.numpy.save({"w": X}), "jaxelm did not write it"),
-    "newer": (described("{}", version="2"), "version 2.*Upgrade"),
+    "newer": (described("{}", version="3"), "version 3.*Upgrade"),
     "unknown kind": (described('{"kind": "builtins.print", "fields": {}}'), "does not know"),
     "unknown field": (described('{"kind": "constant", "fields": {"a": 1}}'), "does not know"),
     "unknown name": (described('{"kind": "radial", "fields": {"kernel": "a"}}'), "does not know"),
+    "unknown form": (described('{"set": []}'), "does not know"),
     "missing field": (described('{"kind": "linear", "fields": {}}'), "damaged"),
     "missing array": (described('{"array": "coef"}'), "damaged"),
     "no model": (described("[1]"), "no model"),

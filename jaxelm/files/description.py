@@ -26,6 +26,8 @@ from jaxelm.model import Model
 from jaxelm.stream.moments import Moments
 from jaxelm.stream.reservoir import Reservoir
 from jaxelm.stream.state import State
+from jaxelm.table.columns import FEATURE_NAMES, Column, Feature
+from jaxelm.table.encoding import Encoder
 
 KINDS: dict[str, type] = {
     "model": Model,
@@ -45,9 +47,21 @@ KINDS: dict[str, type] = {
     "reservoir": Reservoir,
     "rows": Rows,
     "inputs": Inputs,
+    "encoder": Encoder,
+    "column": Column,
+    "feature": Feature,
 }
 
-_CHOICES = {(Neurons, "activation"): ACTIVATIONS, (Radial, "kernel"): KERNELS}
+_CONTAINERS: dict[str, Any] = {
+    "list": list,
+    "dict": dict,
+    "bytes": lambda array: np.asarray(array, np.uint8).tobytes(),
+}
+_CHOICES = {
+    (Neurons, "activation"): ACTIVATIONS,
+    (Radial, "kernel"): KERNELS,
+    (Feature, "kind"): FEATURE_NAMES,
+}
 
 
 def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.ndarray]]:
@@ -65,6 +79,12 @@ def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.n
             return value
         if type(value) is tuple:
             return [within(*numbered) for numbered in enumerate(value)]
+        if type(value) is list:
+            return {"list": visit(tuple(value), place)}
+        if type(value) is dict:
+            return {"dict": visit(tuple(value.items()), place)}
+        if type(value) is bytes:
+            return {"bytes": visit(np.frombuffer(value, np.uint8), place) if value else []}
         for key, names in ("kind", KINDS), ("custom", custom):
             for name, known in names.items():
                 if known is type(value) and (fields := field_names(known)) is not None:
@@ -102,6 +122,9 @@ def rebuild(description: Any, arrays: Mapping[str, Any], custom: Mapping[str, An
             return node
         if "array" in node:
             return arrays[node["array"]]
+        if not node.keys() & {"kind", "custom"}:
+            ((form, content),) = node.items()
+            return _CONTAINERS[_known(form, _CONTAINERS)](visit(content))
         found = look_up(node)
         if "fields" not in node:
             return found

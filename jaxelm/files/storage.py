@@ -1,5 +1,6 @@
-"""One safetensors file for a model, a basis or a stream."""
+"""One safetensors file for a model, a basis, an encoder or a stream."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -20,16 +21,17 @@ from jaxelm.core import checks
 from jaxelm.files.description import describe, rebuild
 from jaxelm.model import Model
 from jaxelm.stream.state import State
+from jaxelm.table.encoding import Encoder
 
-FORMAT, VERSION = "jaxelm", 1
+FORMAT, VERSION = "jaxelm", 2
 
-Saved = Model | Basis | State
+Saved = Model | Basis | Encoder | State
 
 
 def save(
     path: str | os.PathLike[str], model: Saved, *, custom: Mapping[str, Any] | None = None
 ) -> None:
-    """Writes a model, a basis, a stream's state or a stack of one of them.
+    """Writes a model, a basis, a table's encoder, a stream's state or a stack of one of them.
 
     A save that fails leaves any earlier file whole.
 
@@ -42,20 +44,15 @@ def save(
     if not isinstance(model, Saved):
         hint = " A fit returns (model, info): unpack it." if isinstance(model, tuple) else ""
         raise TypeError(
-            f"model is a {type(model).__name__}; expected save(path, model), with a Model, a basis "
-            f"or a stream's state.{hint}"
+            f"model is a {type(model).__name__}; expected save(path, model), with a Model, a "
+            f"basis, an encoder or a stream's state.{hint}"
         )
     if checks.is_traced(model):
         raise TypeError("model is traced; expected concrete arrays. Save outside jit and vmap.")
     description, arrays = describe(model, custom or {})
-    text = json.dumps(description)
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "description": text,
-        "sha256": _checksum(text, arrays),
-    }
-    _write_atomically(Path(path).resolve(), safetensors.numpy.save(arrays, metadata))
+    header = {"format": FORMAT, "version": str(VERSION), "description": json.dumps(description)}
+    header["sha256"] = _checksum(header, arrays)
+    _write_atomically(Path(path).resolve(), safetensors.numpy.save(arrays, header))
 
 
 def load(path: str | os.PathLike[str], *, custom: Mapping[str, Any] | None = None) -> Any:
@@ -71,7 +68,7 @@ def load(path: str | os.PathLike[str], *, custom: Mapping[str, Any] | None = Non
         text, arrays = _read(path)
         loaded = rebuild(json.loads(text), jax.tree.map(_on_device, arrays), custom or {})
         if not isinstance(loaded, Saved):
-            raise TypeError("it describes no model, basis or stream")
+            raise TypeError("it describes no model, basis, encoder or stream")
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}.") from None
     except (safetensors.SafetensorError, AttributeError, KeyError, RecursionError, TypeError) as e:
@@ -83,18 +80,19 @@ def load(path: str | os.PathLike[str], *, custom: Mapping[str, Any] | None = Non
 def _read(path: Path) -> tuple[str, dict[str, np.ndarray]]:
     if not path.is_file():
         raise ValueError("it is not a file")
+    path.open("rb").close()  # safetensors would report a file that it may not read as missing.
     # safetensors checks every size in the header against the file's own before it allocates.
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
             raise ValueError("it is a safetensors file, but jaxelm did not write it")
-        if metadata["version"] != str(VERSION):
+        if metadata["version"] not in map(str, range(1, VERSION + 1)):
             raise ValueError(
-                f"it has format version {metadata['version']}, and this release reads version "
+                f"it has format version {metadata['version']}, and this release reads up to "
                 f"{VERSION}. Upgrade jaxelm to read a newer one"
             )
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if metadata["sha256"] != _checksum(metadata["description"], arrays):
+    if metadata["sha256"] != _checksum(metadata, arrays):
         raise ValueError("it is damaged: its contents do not match its checksum")
     return metadata["description"], arrays
 
@@ -108,7 +106,10 @@ def _on_device(array: np.ndarray) -> jax.Array:
     return jnp.asarray(array)
 
 
-def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    # Every entry is covered, so a later release can add some and still write this version.
+    entries = sorted(entry for entry in header.items() if entry[0] != "sha256")
+    text = header["description"] if header["version"] == "1" else json.dumps(entries)
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
@@ -119,7 +120,7 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
 def _write_atomically(path: Path, content: bytes) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file; expected the name of one.")
-    path.parent.stat()  # A missing folder is reported under its own name, not the draft's.
+    path.parent.stat()  # A missing folder is reported under its own name.
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
@@ -129,5 +130,9 @@ def _write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
+    except OSError as error:
+        # The caller has never heard of the draft.
+        raise (OSError(error.errno, error.strerror, str(path)) if error.errno else error) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,5 +1,6 @@
 """The extreme learning machine: random neurons and a closed-form readout."""
 
+from dataclasses import replace
 from typing import Any
 
 from jax import Array
@@ -11,6 +12,7 @@ from jaxelm.core.transforms import float_type
 from jaxelm.model import Model
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.least_squares import FitInfo
+from jaxelm.table.learning import from_table
 
 
 def fit_elm(
@@ -29,13 +31,15 @@ def fit_elm(
 ) -> tuple[Model, FitInfo]:
     """An extreme learning machine on raw data: `fit(basis.random(key, x, units), x, y)`.
 
+    `x` may be a data frame, and `y` labels of text.
     `activation` and `scale` go to `basis.random`, and the other options to `fit`.
     """
+    x, y, classes, encoder, labels = from_table(x, y, weights, classes)
     x, units = as_inputs(x), checks.size("units", units)
     needed = 4 * units * (x.value.shape[1] + 1) * float_type(x).itemsize
     checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")
     basis = random(key, x, units, activation=activation, scale=scale, weights=weights)
-    return fit(
+    model, info = fit(
         basis,
         x,
         y,
@@ -45,3 +49,4 @@ def fit_elm(
         method=method,
         max_bytes=max_bytes,
     )
+    return replace(model, encoder=encoder, labels=labels), info
