@@ -11,17 +11,20 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets
+from jaxelm.core.padding import COARSE, pad_rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.linalg.products import norm
 
 __all__ = ["accuracy", "calibration_error", "log_loss", "rmse"]
 
+Pair = tuple[Array, Array]
+
 
 def rmse(predicted: Any, y: Any) -> Array:
     """The root of the mean squared error, over all rows and outputs."""
     predicted, y = _same_shape(predicted, y)
-    return _rmse(checks.to_float(predicted), checks.to_float(y))
+    return _rmse(*pad_rows((checks.to_float(predicted), checks.to_float(y)), None, COARSE))
 
 
 def accuracy(predicted: Any, y: Any) -> Array:
@@ -32,7 +35,7 @@ def accuracy(predicted: Any, y: Any) -> Array:
     whole = "whole numbers, as from predict_label"
     checks.require("predicted", predicted, lambda xp, a: (a % 1 == 0) | xp.isnan(a), whole)
     checks.require("y", y, lambda xp, a: (a % 1 == 0) & (a >= 0), "integer labels from 0 up")
-    return _accuracy(predicted, y)
+    return _accuracy(*pad_rows((predicted, y), None, COARSE))
 
 
 def log_loss(probabilities: Any, y: Any) -> Array:
@@ -76,7 +79,7 @@ def _probabilities_and_labels(probabilities: Any, y: Any) -> tuple[Any, Any]:
         )
     expected = "rows of zeros or more that sum to 1, as from predict_proba"
     checks.require("probabilities", given, lambda xp, p: ~_improper(p), expected)
-    return given, as_targets(y, *given.shape)
+    return pad_rows((given, as_targets(y, *given.shape)), None, COARSE)
 
 
 def _improper(probabilities: Any) -> Any:
@@ -90,32 +93,45 @@ def _hits(probabilities: Array, y: Array) -> tuple[Array, Array]:
     return hits, proper & hits.any(axis=1).all()
 
 
-@compiled()
-def _rmse(predicted: Array, y: Array) -> Array:
-    errors = jnp.subtract(*cast((predicted, y), float_type(predicted, y)))
-    return norm(errors / errors.size**0.5)
+# Below, `weights` are `None`, or ones followed by the zeros that mark padding.
 
 
 @compiled()
-def _accuracy(predicted: Array, y: Array) -> Array:
-    both = jnp.stack([predicted, y])
-    right = (predicted == y).mean(dtype=jnp.result_type(float))
-    return nan_unless(((both >= 0) & (both % 1 == 0)).all(), right)
+def _rmse(pair: Pair, weights: Array | None) -> Array:
+    errors = jnp.subtract(*cast(pair, float_type(pair))).reshape(len(pair[0]), -1)
+    return norm(errors * jnp.sqrt(_shares(errors, weights) / errors.shape[1])[:, None])
 
 
 @compiled()
-def _log_loss(probabilities: Array, y: Array) -> Array:
-    probabilities = probabilities.astype(float_type(probabilities))
-    hits, sound = _hits(probabilities, y)
-    given = jnp.where(hits, probabilities, 0).sum(axis=1)
-    return nan_unless(sound, -jnp.log(jnp.maximum(given, jnp.finfo(given.dtype).eps)).mean())
+def _accuracy(pair: Pair, weights: Array | None) -> Array:
+    both, right = jnp.stack(pair), (pair[0] == pair[1]).astype(float)
+    return nan_unless(((both >= 0) & (both % 1 == 0)).all(), _mean(right, weights))
+
+
+@compiled()
+def _log_loss(pair: Pair, weights: Array | None) -> Array:
+    probabilities = pair[0].astype(float_type(pair[0]))
+    hits, sound = _hits(probabilities, pair[1])
+    given = jnp.maximum(
+        jnp.where(hits, probabilities, 0).sum(axis=1), jnp.finfo(probabilities.dtype).eps
+    )
+    return nan_unless(sound, -_mean(jnp.log(given), weights))
 
 
 @compiled("bins")
-def _calibration_error(probabilities: Array, y: Array, bins: int) -> Array:
-    probabilities = probabilities.astype(float_type(probabilities))
+def _calibration_error(pair: Pair, weights: Array | None, bins: int) -> Array:
+    probabilities, y = pair[0].astype(float_type(pair[0])), pair[1]
     confidence = probabilities.max(axis=1)
-    gap = (probabilities.argmax(axis=1) == y) - confidence
+    gap = ((probabilities.argmax(axis=1) == y) - confidence) * _shares(confidence, weights)
     interval = jnp.minimum((confidence * bins).astype(int), bins - 1)
     totals = jnp.zeros(bins, gap.dtype).at[interval].add(gap)
-    return nan_unless(_hits(probabilities, y)[1], jnp.abs(totals).sum() / len(y))
+    return nan_unless(_hits(probabilities, y)[1], jnp.abs(totals).sum())
+
+
+def _shares(values: Array, weights: Array | None) -> Array:
+    weights = jnp.ones(len(values)) if weights is None else weights
+    return weights.astype(values.dtype) / weights.astype(values.dtype).sum()
+
+
+def _mean(values: Array, weights: Array | None) -> Array:
+    return jnp.average(values, weights=cast(weights, values.dtype))

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets, as_weights, valid_weights
+from jaxelm.core.padding import COARSE, pad_rows, trim_rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import float_type, nan_unless
 from jaxelm.linalg.products import nonzero
@@ -37,14 +38,16 @@ def weigh_classes(
         )
     elif not checks.is_traced(class_weights) and not np.any(np.asarray(class_weights)):
         raise ValueError("class_weights are all zero; expected at least one positive weight.")
-    return _weigh(
-        as_targets(y, len(y), classes), as_weights(weights, len(y)), class_weights, classes
-    )
+    labels, weights = as_targets(y, len(y), classes), as_weights(weights, len(y))
+    dtype = float_type(weights, class_weights)
+    weighed = _weigh(*pad_rows(labels, weights, COARSE), class_weights, classes, dtype)
+    return trim_rows(weighed, len(y))
 
 
-@compiled("classes")
-def _weigh(y: Array, weights: Array | None, factors: Array | None, classes: int) -> Array:
-    dtype = float_type(weights, factors)
+@compiled("classes", "dtype")
+def _weigh(
+    y: Array, weights: Array | None, factors: Array | None, classes: int, dtype: Any
+) -> Array:
     weights = jnp.ones(len(y), dtype) if weights is None else weights.astype(dtype)
     hits = y[:, None] == jnp.arange(classes)[None]
     if factors is None:

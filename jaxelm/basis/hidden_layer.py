@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
-from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.data import as_inputs, as_weights
 from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import cast, float_type, nan_unless
-from jaxelm.geometry.scaling import fit_scaler, identity_scaler, row_shares
+from jaxelm.core.transforms import float_type, nan_unless
+from jaxelm.geometry.scaling import identity_scaler, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
 
 Activation = str | Callable[[Array], Array]
@@ -30,6 +30,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _EMPHASIS = 1.5
 # The typical length of a neuron's weights, and how far from the mean it may bend.
 _SLOPE, _REACH = 1.3, 1.7
+# A draw peaks at this many times the size of its result.
+_ARRAYS_HELD = 14
 
 
 @jax.tree_util.register_dataclass
@@ -57,6 +59,7 @@ def random(
     scale: Any = 1.0,
     standardize: bool = True,
     weights: Any = None,
+    max_bytes: int = checks.MAX_BYTES,
 ) -> Neurons:
     """Random neurons, drawn to suit the inputs.
 
@@ -72,17 +75,16 @@ def random(
         scale: multiplies every weight and bias. Larger gives sharper features. It is traced.
         standardize: `False` leaves the inputs as they are.
         weights: row weights for the statistics of `x`.
+        max_bytes: a draw that needs more memory than this is refused.
     """
-    inputs = as_inputs(x)
-    return _draw(
-        checks.random_key(key),
-        inputs,
-        as_weights(weights, len(inputs.value)),
-        checks.scalar("scale", checks.non_negative("scale", scale)),
-        units=checks.size("units", units),
-        activation=_check_activation(activation),
-        standardize=checks.flag("standardize", standardize),
-    )
+    key, inputs, units = checks.random_key(key), as_inputs(x), checks.size("units", units)
+    rows, count = inputs.value.shape
+    scale = checks.scalar("scale", checks.non_negative("scale", scale))
+    activation, standardize = _check_activation(activation), checks.flag("standardize", standardize)
+    needed = _ARRAYS_HELD * units * (count + 1) * float_type(inputs).itemsize
+    checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")
+    scaler, varying = scaler_and_varying(inputs, as_weights(weights, rows), standardize)
+    return Neurons(scaler, *_draw(key, varying, scale, units, float_type(inputs)), activation)
 
 
 def neurons(w: Any, b: Any, *, activation: Activation) -> Neurons:
@@ -103,20 +105,9 @@ def neurons(w: Any, b: Any, *, activation: Activation) -> Neurons:
     return Neurons(identity_scaler(len(w), dtype), w, b, _check_activation(activation))
 
 
-@compiled("units", "activation", "standardize")
-def _draw(
-    key: Array,
-    x: Inputs,
-    weights: Array | None,
-    scale: Array,
-    units: int,
-    activation: Activation,
-    standardize: bool,
-) -> Neurons:
-    dtype = float_type(x)
-    x, scale = cast((x, scale), dtype)
-    scaler = fit_scaler(x, weights, standardize)
-    varying = ((row_shares(x, weights)[:, None] > 0) & (scaler(x) != 0)).any(axis=0)[:, None]
+@compiled("units", "dtype", cold=True)
+def _draw(key: Array, varying: Array, scale: Array, units: int, dtype: Any) -> tuple[Array, Array]:
+    scale, varying = scale.astype(dtype), varying[:, None]
     # A flat draw compiles four times sooner.
     draws = jax.random.normal(key, (2 * (len(varying) + 1) * units,), jnp.float32)
     draws = draws.astype(dtype).reshape(2, -1, units)
@@ -127,7 +118,7 @@ def _draw(
     w /= jnp.where(varying, length, jnp.sqrt(nonzero(varying.sum().astype(dtype))))
     slope = _SLOPE * jnp.exp(slope)
     w, b = slope[None] * w, slope * _REACH * place
-    return Neurons(scaler, *nan_unless(scale >= 0, (scale * w, scale * b)), activation)
+    return nan_unless(scale >= 0, (scale * w, scale * b))
 
 
 def _check_activation(activation: Activation) -> Activation:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.padding import COARSE, pad_rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import cast, float_type
 from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
@@ -80,7 +81,8 @@ def polynomial(
     )
     standardize = checks.flag("standardize", standardize)
     fit = _fit_range if standardize else functools.partial(fit_scaler, standardize=False)
-    return Polynomial(fit(inputs, as_weights(weights, rows)), degree, standardize)
+    scaler = fit(*pad_rows(inputs, as_weights(weights, rows), COARSE))
+    return Polynomial(scaler, degree, standardize)
 
 
 def count_terms(inputs: int, degree: int) -> int:

@@ -18,21 +18,21 @@ from jaxelm.core.stages import compiled, is_plain
 Tree = TypeVar("Tree")
 
 # How fast the sizes grow: for work that pays for its padding, and for work that skips it or is
-# too cheap to notice. `FINE` has four sizes in each doubling.
+# too cheap to notice. `FINE` has four or eight sizes in each doubling.
 FINE, DOUBLING, COARSE = 1, 2, 8
 _LEAST_ROWS = 64
-_MOST_ELEMENTS = 2**22
+_CHEAP_ELEMENTS, _MOST_ELEMENTS = 2**20, 2**22
 _BLOCK_ROWS = 2**15
 
 
 def padded_count(rows: Any, growth: int = FINE) -> int:
-    """The size to which a pytree of rows is padded. Large ones grow by a quarter at most."""
-    count, size = row_count(rows), _LEAST_ROWS
+    """The size to which a pytree of rows is padded. The sizes of a large one grow more slowly."""
+    count, columns, size = row_count(rows), _columns(rows), _LEAST_ROWS
     while size < count:
-        size *= max(growth, DOUBLING)
-    if growth != FINE and size * _columns(rows) <= _MOST_ELEMENTS:
+        size *= max(growth, DOUBLING) if size * growth * columns <= _CHEAP_ELEMENTS else DOUBLING
+    if growth != FINE and size * columns <= _MOST_ELEMENTS:
         return size
-    step = max(2 ** (count - 1).bit_length() // 8, _LEAST_ROWS)
+    step = max(2 ** (count - 1).bit_length() // (8 if count <= _BLOCK_ROWS else 16), _LEAST_ROWS)
     return -(-count // step) * step
 
 

@@ -22,8 +22,8 @@ from jaxelm.core.data import Inputs, Rows
 from jaxelm.geometry.kernels import KERNELS
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.geometry.warping import Warp
+from jaxelm.linalg.moments import Moments
 from jaxelm.model import Model
-from jaxelm.stream.moments import Moments
 from jaxelm.stream.reservoir import Reservoir
 from jaxelm.stream.state import State
 from jaxelm.table.columns import FEATURE_NAMES, Column, Feature

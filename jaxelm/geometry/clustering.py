@@ -10,9 +10,10 @@ from jax import Array, lax
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.padding import pad_rows, trim_rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
-from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
+from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero
 
 STEPS = 300
@@ -66,8 +67,9 @@ def kmeans(
                 f"starts has shape {starts.value.shape}; expected one row for each cluster, "
                 f"({clusters}, {columns})."
             )
-    key, weights = checks.random_key(key), as_weights(weights, rows)
-    return _kmeans(key, inputs, weights, starts, checks.size("steps", steps), clusters=clusters)
+    key, steps = checks.random_key(key), checks.size("steps", steps)
+    found = _kmeans(key, *pad_rows(inputs, as_weights(weights, rows)), starts, steps, clusters)
+    return found._replace(labels=trim_rows(found.labels, rows))
 
 
 @compiled("clusters")
@@ -90,8 +92,7 @@ def _kmeans(
 
 def isotropic_scaler(x: Inputs, weights: Array | None) -> Scaler:
     """Centres the inputs and gives them all one scale, which keeps their geometry."""
-    each = fit_scaler(x, weights)
-    varies = ((row_shares(x, weights)[:, None] > 0) & (each(x) != 0)).any(axis=0)
+    each, varies = scaler_and_varying(x, weights)
     return lax.stop_gradient(rescaled(each, nonzero(jnp.where(varies, each.scale, 0).max())))
 
 
@@ -166,7 +167,7 @@ def _fill_empty(z: Array, squares: Array, centers: Array, empty: Array) -> Array
 
 
 def _spread_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
-    """k-means++: draws a few rows by squared distance, and keeps the one that helps most."""
+    """k-means++ (Arthur and Vassilvitskii, 2007): the best of a few draws by squared distance."""
     draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), jnp.float32)
     columns, sizes = z.T, jnp.square(z).sum(axis=1)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.core.data import Inputs, valid_weights
+from jaxelm.core.padding import COARSE, pad_rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.products import nonzero, safe_sqrt
@@ -49,14 +50,26 @@ def identity_scaler(inputs: int, dtype: Any) -> Scaler:
     return Scaler(jnp.zeros(inputs, dtype), jnp.ones(inputs, dtype), jnp.zeros(inputs, dtype))
 
 
-@compiled("standardize")
 def fit_scaler(x: Inputs, weights: Array | None = None, standardize: bool = True) -> Scaler:
     """Weighted means and standard deviations. A constant input gets scale 1 and maps to 0."""
+    return scaler_and_varying(x, weights, standardize)[0]
+
+
+def scaler_and_varying(
+    x: Inputs, weights: Array | None = None, standardize: bool = True
+) -> tuple[Scaler, Array]:
+    """`fit_scaler`, and which inputs it does not map to zero in every row that has weight."""
+    return _measure(*pad_rows(x, weights, COARSE), standardize)
+
+
+@compiled("standardize")
+def _measure(x: Inputs, weights: Array | None, standardize: bool) -> tuple[Scaler, Array]:
     x = cast(x, float_type(x))
     shares = row_shares(x, weights)
     valid = all_finite(x) & valid_weights(shares)
     if not standardize:
-        return nan_unless(valid, identity_scaler(x.value.shape[1], x.value.dtype))
+        varies = ((shares[:, None] > 0) & (x.value != 0)).any(axis=0)
+        return nan_unless(valid, identity_scaler(x.value.shape[1], x.value.dtype)), varies
     # Measuring from one real row makes a constant input exactly zero, and the largest distance
     # from it keeps the squares in range.
     anchor = jax.tree.map(lambda part: lax.stop_gradient(_heaviest_row(part, weights)), x)
@@ -73,7 +86,7 @@ def fit_scaler(x: Inputs, weights: Array | None = None, standardize: bool = True
     shift = lax.stop_gradient(anchor.value + mean)
     # The barrier stops XLA from cancelling the rounding that this measures.
     offset = (mean - (lax.optimization_barrier(shift) - anchor.value)) / scale
-    return nan_unless(valid, Scaler(shift, scale, offset))
+    return nan_unless(valid, Scaler(shift, scale, offset)), variance > 0
 
 
 def row_shares(x: Inputs, weights: Array | None) -> Array:

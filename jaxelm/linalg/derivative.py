@@ -1,11 +1,12 @@
-"""The implicit derivative of a ridge solution.
+"""Derivatives of what comes from factorisations.
 
-The solution zeroes the objective's gradient, and differentiating that equation reuses the factors.
-No factorisation is differentiated, so tied singular values do no harm.
+A ridge solution zeroes the objective's gradient, and differentiating that equation reuses the
+factors. No factorisation is differentiated, so tied singular values do no harm.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxelm.linalg.solution import Penalty, Solution
 
 # The coefficients, and the intercept of the centred problem.
 Unknowns = tuple[Array, Array]
+Tree = TypeVar("Tree")
 
 
 def differentiable(
@@ -48,8 +50,8 @@ def _root_jvp(intercept: bool, primals: Any, tangents: Any) -> tuple[Unknowns, U
     dual = _dual(solution, problem) if may_be_unseen else None
 
     def descent(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
-        pull, total, reach = _moments(problem, means, at, dual)
-        return (pull - diagonal[:, None] * at[0], total if intercept else -at[1]), reach
+        gradient, total, reach = _moments(problem, means, at, dual)
+        return (gradient - diagonal[:, None] * at[0], total if intercept else -at[1]), reach
 
     def curvature(step: Array) -> Array:
         flat = problem._replace(targets=jnp.zeros_like(problem.targets) + means[1][None])
@@ -60,7 +62,9 @@ def _root_jvp(intercept: bool, primals: Any, tangents: Any) -> tuple[Unknowns, U
         step = step if inverse.span is None else step + beyond_span * inverse.unseen(side[:-1])
         return jnp.vstack([step, side[-1] / solution.total if intercept else side[-1]])
 
-    side, reach = sparse_jvp(lambda p: descent(p[0], p[1], unknowns, dual), primals[1], tangents[1])
+    side, reach = _sparse_jvp(
+        lambda p: descent(p[0], p[1], unknowns, dual), primals[1], tangents[1]
+    )
     # One array, because JAX cannot transpose this solve when part of its side is constant.
     change = lax.custom_linear_solve(curvature, jnp.vstack(side), invert, symmetric=True)
     coef, level = change[:-1], change[-1]
@@ -81,11 +85,11 @@ def _moments(problem: Problem, means: Unknowns, at: Unknowns, dual: Any) -> Any:
         columns = jnp.where(jnp.isfinite(columns), columns - means[0][:, None], 0)
         residuals = (pairs[1] - means[1][None] - at[1][None]).T - thin_matmul(at[0].T, columns)
         weighted = weights[None] * residuals
-        pull, total = thin_matmul(weighted, columns.T).T, weighted.sum(axis=1)
+        gradient, total = thin_matmul(weighted, columns.T).T, weighted.sum(axis=1)
         if dual is None:
-            return pull, total, None
+            return gradient, total, None
         multipliers = lax.stop_gradient(thin_matmul(dual[0].T, columns) + dual[1].T * residuals)
-        return pull, total, thin_matmul(weights[None] * multipliers, columns.T).T
+        return gradient, total, thin_matmul(weights[None] * multipliers, columns.T).T
 
     return sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width, least=256))
 
@@ -102,8 +106,8 @@ def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
     resolved &= (solution.alpha > 0) & (inverse.null is None or inverse.null.size == 0)
     gain = jnp.where(resolved, 1 / nonzero(solution.alpha), 0)[None]
     at = coef, jnp.zeros_like(solution.intercept)
-    pull = _moments(lax.stop_gradient(problem), solution.means, at, None)[0]
-    return inverse(coef - gain * pull), gain
+    gradient = _moments(lax.stop_gradient(problem), solution.means, at, None)[0]
+    return inverse(coef - gain * gradient), gain
 
 
 def _gain_beyond_span(solution: Solution) -> Array:
@@ -124,7 +128,7 @@ def _first_order_only_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _first_order_only(*primals), poison * tangents[1].sum()
 
 
-def sparse_jvp(function: Any, primal: Any, tangent: Any) -> Any:
+def _sparse_jvp(function: Any, primal: Any, tangent: Any) -> Any:
     """The tangent of `function`, with no work spent on the leaves that do not move."""
     leaves, structure = jax.tree.flatten(primal)
     moving = {
@@ -135,3 +139,35 @@ def sparse_jvp(function: Any, primal: Any, tangent: Any) -> Any:
         return function(jax.tree.unflatten(structure, [values.get(*e) for e in enumerate(leaves)]))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def derived_as(formula: Callable[..., Any], value: Any, inputs: tuple, constants: tuple) -> Any:
+    """`value`, which equals `formula(*inputs, *constants)` and takes its derivative from it.
+
+    The formula runs only when a derivative is asked for, so it may be the slow way to the value.
+    """
+    return value
+
+
+@functools.partial(derived_as.defjvp, symbolic_zeros=True)
+def _derived_as_jvp(formula: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    _, inputs, constants = primals
+    change = _sparse_jvp(lambda moving: formula(*moving, *constants), inputs, tangents[1])
+    return derived_as(formula, *primals), change
+
+
+def no_derivative(value: Tree, inputs: Any, where: Any = True) -> Tree:
+    """`value`, which depends on `inputs` in an unknown way: its derivative is NaN, not zero."""
+    total = sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in jax.tree.leaves(inputs))
+    one = _poisoned_one(jnp.where(where, jnp.float32(jnp.nan), 0), total)
+    return jax.tree.map(lambda leaf: leaf * one.astype(leaf.dtype), value)
+
+
+@jax.custom_jvp
+def _poisoned_one(slope: Array, total: Array) -> Array:
+    # Made from the arguments, so that `vmap` batches it whenever it batches its tangent.
+    return jnp.where(slope == total, jnp.float32(1), 1)
+
+
+_poisoned_one.defjvps(None, lambda change, _, slope, total: slope * change)

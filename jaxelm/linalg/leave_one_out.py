@@ -1,4 +1,4 @@
-"""Exact leave-one-out errors, without refitting.
+"""Exact leave-one-out errors, without refitting: PRESS (Allen, 1974).
 
 Leaving a row out divides its residual by its gap, which is one less its leverage. Where the units
 can interpolate, both vanish with the penalty and are lost in the subtraction. Then they are summed
@@ -14,47 +14,52 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxelm.core.chunks import chunk_rows, sum_chunks
+from jaxelm.linalg.derivative import derived_as, no_derivative
+from jaxelm.linalg.error import tolerance
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.spectrum import Spectrum
-from jaxelm.linalg.tangents import derived_as, no_derivative
-from jaxelm.linalg.trial import tolerance
+from jaxelm.linalg.solution import Solution
+from jaxelm.linalg.spectrum import Diagonal, Spectrum
 
 
-class Sums(NamedTuple):
+class _Sums(NamedTuple):
     """Sums over rows, for each model.
 
     Attributes:
         squares: `(outputs, models)` squared leave-one-out residuals, for targets of length one.
-        cross, doubt: their products with their squared rounding errors, and those errors alone.
+        cross, variance: their products with their squared rounding errors, and those errors alone.
         lost: `(models,)` how many gaps were lost in rounding.
     """
 
     squares: Array
     cross: Array
-    doubt: Array
+    variance: Array
     lost: Array
 
     def finish(self, length: Array, total: Array) -> tuple[Array, Array]:
         """The mean squared errors, and whether rounding left each within ten tolerances."""
         shares, limit = jnp.square(length / length.max()), tolerance(length.dtype)
-        error = matmul(shares, 2 * jnp.sqrt(self.cross) + self.doubt)
+        error = matmul(shares, 2 * jnp.sqrt(self.cross) + self.variance)
         allowed = matmul(shares, 10 * limit * self.squares + limit**2)
         mean = matmul(jnp.square(length / jnp.sqrt(total)), self.squares) / len(length)
         return mean, (error <= allowed) & (self.lost == 0) & jnp.isfinite(mean)
 
 
-def leave_out(weights: Array, residuals: Array, wobble: Array, gaps: Array, slack: Array) -> Sums:
+def _leave_out(
+    weights: Array, residuals: Array, residual_error: Array, gaps: Array, gap_error: Array
+) -> _Sums:
     """From `(rows, outputs, models)` residuals, `(rows, models)` gaps, and the errors of each."""
-    lost = (weights[:, None] > 0) & ~(gaps > 2 * slack)
-    factors = jnp.where(weights[:, None] > 0, 1 / jnp.maximum(gaps, slack), 0)[:, None]
+    lost = (weights[:, None] > 0) & ~(gaps > 2 * gap_error)
+    factors = jnp.where(weights[:, None] > 0, 1 / jnp.maximum(gaps, gap_error), 0)[:, None]
     squares = jnp.square(residuals * factors)
-    doubt = jnp.square(wobble * factors) + squares * jnp.square(slack[:, None] * factors)
-    sums = squares.sum(axis=0), (squares * doubt).sum(axis=0), doubt.sum(axis=0)
-    return Sums(*sums, lost.sum(axis=0, dtype=gaps.dtype))
+    variance = jnp.square(residual_error * factors) + squares * jnp.square(
+        gap_error[:, None] * factors
+    )
+    sums = squares.sum(axis=0), (squares * variance).sum(axis=0), variance.sum(axis=0)
+    return _Sums(*sums, lost.sum(axis=0, dtype=gaps.dtype))
 
 
-def centred_chunk(
+def _centred_chunk(
     problem: Problem, pairs: Any, weights: Array, means: tuple[Array, Array]
 ) -> list[Array]:
     """A chunk's centred matrix and targets, each row times the root of its weight."""
@@ -63,15 +68,13 @@ def centred_chunk(
 
 
 def over_penalties(
-    problem: Problem, alphas: Array, spectrum: Spectrum, fitted: Array, intercept: bool
+    problem: Problem, alphas: Array, spectrum: Spectrum, intercept: bool
 ) -> tuple[Array, Array]:
-    """The error for each penalty, and whether it is accurate. `fitted` comes from `shrink`.
+    """The error for each penalty, and whether it is accurate.
 
     The errors carry first derivatives in the problem and the penalties.
     """
-    errors, accurate = _all_at_once(
-        *lax.stop_gradient((problem, alphas)), spectrum, fitted, intercept
-    )
+    errors, accurate = _all_at_once(*lax.stop_gradient((problem, alphas)), spectrum, intercept)
     # Beyond first order, a moving problem reaches the directions that the spectrum lacks.
     lacking = spectrum.resolved.sum() < problem.units
     one = no_derivative(jnp.ones((), errors.dtype), (problem, alphas), where=lacking)
@@ -82,8 +85,8 @@ def over_penalties(
 def _interpolates(spectrum: Spectrum, alpha: Array) -> Array:
     """Whether gaps and residuals are better summed from what the penalty holds back."""
     least = jnp.where(spectrum.resolved, spectrum.values, jnp.inf).min()
-    blur = jnp.where(spectrum.resolved, spectrum.rounding / spectrum.values, 0).max()
-    sharp = (blur < tolerance(blur.dtype) / 10) | (jnp.sqrt(alpha) < least)
+    relative = jnp.where(spectrum.resolved, spectrum.rounding / spectrum.values, 0).max()
+    sharp = (relative < tolerance(relative.dtype) / 10) | (jnp.sqrt(alpha) < least)
     return (spectrum.resolved.sum() == spectrum.room) & sharp
 
 
@@ -94,47 +97,53 @@ def _held_back(spectrum: Spectrum, alpha: Array) -> Array:
 
 
 def _all_at_once(
-    problem: Problem, alphas: Array, spectrum: Spectrum, fitted: Array, intercept: bool
+    problem: Problem, alphas: Array, spectrum: Spectrum, intercept: bool
 ) -> tuple[Array, Array]:
     """One pass over the rows. In the spectrum's coordinates each penalty is a diagonal filter."""
-    rank, outputs = fitted.shape[1:]
+    system, (rank, outputs) = spectrum.system, spectrum.targets.shape
+    length = system.scale[rank:]
     values, eps = nonzero(spectrum.values), jnp.finfo(alphas.dtype).eps
-    pull = jnp.where(spectrum.resolved[:, None], matmul(spectrum.left.T, spectrum.targets), 0)
-    pull -= matmul(spectrum.overlap, pull)
+    projection = jnp.where(spectrum.resolved[:, None], spectrum.targets, 0)
+    projection -= matmul(spectrum.overlap, projection)
 
-    def filters(alpha: Array, fitted: Array) -> tuple[Array, Array, Array]:
+    def filters(alpha: Array) -> tuple[Array, Array, Array]:
+        factor = Diagonal(spectrum, spectrum.gains(alpha))
         interpolates, held = _interpolates(spectrum, alpha), _held_back(spectrum, alpha)
         return (
             (~interpolates).astype(alpha.dtype),
-            jnp.where(interpolates, held, -jnp.square(spectrum.values * spectrum.gains(alpha))),
-            jnp.where(interpolates, held[:, None] * pull, -fitted),
+            jnp.where(interpolates, held, -jnp.square(factor.cosines[:, 0])),
+            jnp.where(interpolates, held[:, None] * projection, -factor.cosines * factor.targets),
         )
 
-    base, to_gaps, to_residuals = jax.vmap(filters, out_axes=-1)(alphas, fitted)
+    base, to_gaps, to_residuals = jax.vmap(filters, out_axes=-1)(alphas)
     # The rounding error of one entry in each left singular vector.
-    grain = jnp.hypot(norm(jnp.triu(spectrum.overlap), axis=0), spectrum.rounding / values)
-    grain = grain / rank**0.5 + eps
-    to_slack = jnp.square(2 * grain[:, None] * to_gaps)
-    wobble = norm(grain[:, None, None] * to_residuals, axis=0)
-    frame = spectrum.directions / values[None]
+    entry_error = jnp.hypot(norm(jnp.triu(spectrum.overlap), axis=0), spectrum.rounding / values)
+    entry_error = entry_error / rank**0.5 + eps
+    to_gap_error = jnp.square(2 * entry_error[:, None] * to_gaps)
+    residual_error = norm(entry_error[:, None, None] * to_residuals, axis=0)
+    whitener = system.in_columns(spectrum.right) / values[None]
     size = chunk_rows(max(problem.width, outputs * len(alphas)), least=512)
 
-    def term(pairs: Any, weights: Array) -> Sums:
-        matrix, targets = centred_chunk(problem, pairs, weights, spectrum.means)
-        left = jnp.where(spectrum.values[None] > 0, matmul(matrix, frame), 0)
-        shares, slack = jnp.split(matmul(left**2, jnp.hstack([to_gaps, to_slack])), 2, axis=1)
-        gaps = (1 - intercept * weights / spectrum.total)[:, None] * base[None] + shares
+    def term(pairs: Any, weights: Array) -> _Sums:
+        matrix, targets = _centred_chunk(problem, pairs, weights, system.means)
+        left = jnp.where(spectrum.values[None] > 0, matmul(matrix, whitener), 0)
+        shares, gap_error = jnp.split(
+            matmul(left**2, jnp.hstack([to_gaps, to_gap_error])), 2, axis=1
+        )
+        gaps = (1 - intercept * weights / system.total)[:, None] * base[None] + shares
         residuals = matmul(left, to_residuals.reshape(rank, -1)).reshape(len(left), outputs, -1)
-        residuals += (targets / spectrum.length[None])[..., None] * base[None, None]
+        residuals += (targets / length[None])[..., None] * base[None, None]
         # A row that outweighs the others holds more than its share of the rounding.
         bulk = matmul(left**2, jnp.square(spectrum.values / norm(values)))
         bulk = jnp.sqrt(1 + 4 * rank * bulk)[:, None]
         lever = bulk * jnp.sqrt(jnp.abs(1 - base[None] * gaps))
-        slack = bulk * jnp.sqrt(slack) + 4 * eps * base[None]
-        return leave_out(weights, residuals, lever[:, None] * wobble[None], gaps, slack)
+        gap_error = bulk * jnp.sqrt(gap_error) + 4 * eps * base[None]
+        return _leave_out(
+            weights, residuals, lever[:, None] * residual_error[None], gaps, gap_error
+        )
 
     sums = sum_chunks(term, problem.pairs, problem.weights, size)
-    return sums.finish(spectrum.length, spectrum.total)
+    return sums.finish(length, system.total)
 
 
 def _one_by_one(
@@ -147,18 +156,22 @@ def _one_by_one(
 
 def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array) -> Array:
     """The textbook formula, in fixed coordinates that make the system nearly the identity."""
-    fixed = lax.stop_gradient(alpha)
+    fixed, system = lax.stop_gradient(alpha), spectrum.system
+    length = system.scale[system.units :]
     interpolates = _interpolates(spectrum, fixed)
     gains = jnp.where(interpolates & ~spectrum.resolved, 0, spectrum.gains(fixed))
-    frame, level = spectrum.directions * gains[None], intercept / jnp.sqrt(spectrum.total)
+    whitener, level = (
+        system.in_columns(spectrum.right) * gains[None],
+        intercept / jnp.sqrt(system.total),
+    )
     size = chunk_rows(problem.width, least=512)
 
     def white(pairs: Any) -> tuple[Array, Array]:
-        matrix = problem.expand(pairs[0]).astype(frame.dtype)
+        matrix = problem.expand(pairs[0]).astype(whitener.dtype)
         # Only a row of weight zero can be other than finite here.
-        matrix = jnp.where(jnp.isfinite(matrix), matrix - spectrum.means[0][None], 0)
-        columns = jnp.hstack([jnp.full((len(matrix), 1), level), matmul(matrix, frame)])
-        return columns, (pairs[1] - spectrum.means[1][None]) / spectrum.length[None]
+        matrix = jnp.where(jnp.isfinite(matrix), matrix - system.means[0][None], 0)
+        columns = jnp.hstack([jnp.full((len(matrix), 1), level), matmul(matrix, whitener)])
+        return columns, (pairs[1] - system.means[1][None]) / length[None]
 
     def moments(pairs: Any, weights: Array) -> list[Array]:
         columns, targets = white(pairs)
@@ -167,13 +180,13 @@ def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array) 
     def solve(matrix: Array, side: Array) -> Array:
         return cho_solve((jnp.linalg.cholesky(matrix), True), side)
 
-    gram, pull = sum_chunks(moments, problem.pairs, problem.weights, size)
+    gram, projection = sum_chunks(moments, problem.pairs, problem.weights, size)
     gram += jnp.diag(jnp.append(level, gains) == 0)
     penalty, eye = jnp.pad(gains, (1, 0)), jnp.eye(len(gram), dtype=gram.dtype)
     inverse = solve(gram + jnp.diag(alpha * penalty * penalty), eye)
     held = jnp.square(penalty / nonzero(penalty.max()))[:, None] * inverse
     mix = solve(jnp.where(interpolates, gram, eye), jnp.where(interpolates, held, -inverse))
-    coef, base = matmul(mix, pull), 1 - interpolates.astype(gram.dtype)
+    coef, base = matmul(mix, projection), 1 - interpolates.astype(gram.dtype)
 
     def squares(pairs: Any, weights: Array) -> Array:
         columns, targets = white(pairs)
@@ -182,4 +195,46 @@ def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array) 
         return (weights[:, None] * errors * errors).sum(axis=0)
 
     total = sum_chunks(squares, problem.pairs, problem.weights, size)
-    return (total * jnp.square(spectrum.length / jnp.sqrt(problem.weights.sum()))).mean()
+    return (total * jnp.square(length / jnp.sqrt(problem.weights.sum()))).mean()
+
+
+def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tuple[Array, Array]:
+    """The leave-one-out error of each prefix of the columns, and whether it is accurate.
+
+    A triangular factor's leading block is the factor of those columns alone, so leverages and
+    fitted values are running sums over the whitened columns.
+    """
+    inverse, length = solution.inverse, solution.length
+    units, eps = problem.units, jnp.finfo(length.dtype).eps
+    size = chunk_rows(problem.width * len(length), least=256)
+
+    def whitened(pairs: Any, weights: Array) -> tuple[Array, Array]:
+        matrix, targets = _centred_chunk(problem, pairs, weights, solution.means)
+        return inverse.half(matrix.T).T, targets / length[None]
+
+    # The whole fit's coefficients would carry the rounding of late columns into early prefixes.
+    def project(pairs: Any, weights: Array) -> Array:
+        white, targets = whitened(pairs, weights)
+        return matmul(targets.T, white)
+
+    projection = sum_chunks(project, problem.pairs, problem.weights, size)
+    reach = jnp.hypot(inverse.scale, jnp.sqrt(solution.total) * solution.means[0])
+    rounding = eps * norm(inverse.half(jnp.diag(reach)), axis=1)
+    entry_error = rounding / jnp.sqrt(jnp.arange(1, units + 1, dtype=length.dtype))
+    residual_error = jnp.sqrt(jnp.cumsum(jnp.square(entry_error[None] * projection), axis=1))
+
+    def term(pairs: Any, weights: Array) -> _Sums:
+        white, targets = whitened(pairs, weights)
+        levers = (intercept * weights / solution.total)[:, None] + jnp.cumsum(white**2, axis=1)
+        residuals = targets[..., None] - jnp.cumsum(white[:, None] * projection[None], axis=2)
+        gap_error = (
+            4 * jnp.sqrt(jnp.cumsum(jnp.square(white * entry_error[None]), axis=1)) + 4 * eps
+        )
+        error = jnp.sqrt(levers)[:, None] * residual_error[None] + gap_error[:, None]
+        return _leave_out(weights, residuals, error, 1 - levers, gap_error)
+
+    sums = sum_chunks(term, problem.pairs, problem.weights, size)
+    errors, accurate = sums.finish(length, solution.total)
+    # Pinning a null space mixes the columns, after which no block is the factor of a prefix.
+    regular = inverse.null is None or inverse.null.size == 0
+    return errors, accurate & regular & (lax.cummax(rounding) < 0.05)

@@ -27,7 +27,8 @@ class Problem(NamedTuple):
     @property
     def units(self) -> int:
         """The number of columns of the matrix."""
-        return _expand.eval_shape(self.expand, self.rows).shape[1]
+        row = jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), self.rows)
+        return _expand.eval_shape(self.expand, row).shape[1]
 
     @property
     def width(self) -> int:

@@ -1,9 +1,11 @@
-"""Matrix products and norms at full precision."""
+"""Matrix products, norms and QR at full precision."""
 
+import functools
 import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _SPLIT_UNIT = 64
@@ -54,6 +56,21 @@ def _block(a: Array, b: Array) -> Array:
         return matmul(a, b.T)
     left, right = (jnp.pad(part, ((0, _TINY - len(part)), (0, 0))) for part in (a, b))
     return matmul(left, right.T)[: len(a), : len(b)]
+
+
+def triangulate(*blocks: Array) -> Array:
+    """The square triangular factor of blocks of rows, by Householder QR."""
+    factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
+    return jnp.pad(factor, ((0, factor.shape[1] - len(factor)), (0, 0)))
+
+
+@functools.lru_cache(maxsize=32)
+def probes(length: int, dtype: Any, count: int = 8) -> Any:
+    """Columns `P` for which `‖M P‖` estimates `M`'s Frobenius norm; exactly if `count ≥ length`."""
+    if count >= length:
+        return np.eye(length, dtype=dtype)
+    directions = np.linalg.qr(np.random.default_rng(0).standard_normal((length, count)))[0]
+    return (directions * np.sqrt(length / count)).astype(dtype)
 
 
 def norm(a: Array, axis: int | None = None) -> Array:

@@ -1,66 +1,56 @@
 """Finding the directions that the data does not determine."""
 
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxelm.core.transforms import all_finite, any_member, select
-from jaxelm.linalg.probes import probes
-from jaxelm.linalg.products import matmul, norm
-from jaxelm.linalg.summary import triangulate
-from jaxelm.linalg.system import Factor
+from jaxelm.core.stages import when
+from jaxelm.core.transforms import all_finite, select
+from jaxelm.linalg.factor import NullSpace, Triangular
+from jaxelm.linalg.products import matmul, norm, probes, triangulate
 
 _CLEAR_GAP = 30
 
 
-class NullSpace(NamedTuple):
-    """Undetermined directions of the coefficients.
-
-    Attributes:
-        projector: orthogonal, onto those directions, in the columns' own units.
-        size: how many there are.
-        clear: whether they lie well apart from the others, so that the rank is not in doubt.
-    """
-
-    projector: Array
-    size: Array
-    clear: Array
+def with_null_space(factor: Any) -> Any:
+    """A `Triangular` or an `Inverse` that records its null space, though that be empty."""
+    zeros = jnp.zeros_like(factor.triangle)
+    return factor._replace(null=factor.null or NullSpace(zeros, zeros[0, 0], jnp.bool_(True)))
 
 
-def no_null_space(like: Array) -> NullSpace:
-    """The null space of a regular matrix."""
-    return NullSpace(jnp.zeros_like(like), jnp.zeros((), like.dtype), jnp.bool_(True))
+def may_be_singular(condition: Any, scale: Array) -> Any:
+    """Whether a factor of this condition could have a singular value below the cutoff."""
+    return (16 * condition * _cutoff(len(scale) ** 0.5, scale) > 1) | (condition != condition)
 
 
 def reveal(
-    factor: Factor, roots: Array, scale: Array, allowed: Array, always: bool
-) -> tuple[Factor, NullSpace]:
-    """A regular factor that pins the null space to zero, and that null space.
+    factor: Triangular, roots: Array, scale: Array, allowed: Array, always: bool
+) -> Triangular:
+    """A regular factor that pins the null space to zero.
 
     The SVD that this takes runs only where the factor looks singular, unless `always`.
     """
-    lengths = jnp.hypot(1, roots)
-    regular = factor, no_null_space(factor.triangle)
-    weakness = norm(factor.solve_transposed(lengths[:, None] * probes(len(roots), roots.dtype)))
-    suspect = ~(4 * weakness * _cutoff(jnp.sqrt(len(roots)), roots) < 1) | always
-    suspect &= allowed & all_finite(factor)
+    lengths, regular = jnp.hypot(1, roots), with_null_space(factor)
+    condition = norm(factor.solve_transposed(lengths[:, None] * probes(len(roots), roots.dtype)))
+    suspect = (may_be_singular(condition, scale) | always) & allowed & all_finite(factor)
 
-    def pinned() -> tuple[Factor, NullSpace]:
+    def pinned() -> Triangular:
         # LAPACK's SVD may never return from NaN.
-        finite = factor._replace(triangle=jnp.where(suspect, factor.triangle, 0))
-        result = _pin(finite, lengths, scale)
-        return select(suspect & (result[1].size > 0), result, regular)
+        result = _pin(
+            factor._replace(triangle=jnp.where(suspect, factor.triangle, 0)), lengths, scale
+        )
+        return select(suspect & (result.null.size > 0), result, regular)  # type: ignore[union-attr]
 
-    return lax.cond(any_member(suspect), pinned, lambda: regular)
+    return when(suspect, pinned, regular)
 
 
-def _cutoff(largest: Array, like: Array) -> Array:
+def _cutoff(largest: Any, like: Array) -> Any:
     """Singular values of unit columns below this are rounding. It does not grow with the rows."""
-    return jnp.finfo(like.dtype).eps * (8 + 2 * largest)
+    return float(jnp.finfo(like.dtype).eps) * (8 + 2 * largest)
 
 
-def _pin(factor: Factor, lengths: Array, scale: Array) -> tuple[Factor, NullSpace]:
+def _pin(factor: Triangular, lengths: Array, scale: Array) -> Triangular:
     units = len(lengths)
     _, values, vectors = jnp.linalg.svd(factor.triangle / lengths[None])
     cutoff = _cutoff(values[0], values)
@@ -77,4 +67,4 @@ def _pin(factor: Factor, lengths: Array, scale: Array) -> tuple[Factor, NullSpac
     order = jnp.argsort(-jnp.abs(directions).max(axis=1))
     q = jnp.where(null[None], jnp.linalg.qr(directions[order])[0][jnp.argsort(order)], 0)
     space = NullSpace(matmul(q, q.T), null.sum().astype(values.dtype), gap > _CLEAR_GAP)
-    return Factor(top[:, :units], top[:, units:], factor.spread), space
+    return Triangular(top[:, :units], top[:, units:], null=space)

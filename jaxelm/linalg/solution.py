@@ -1,6 +1,6 @@
-"""From a summary to coefficients, in the caller's units."""
+"""Step 3: from a factor to coefficients, in the caller's units."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,12 +8,10 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxelm.core.status import Status, first_failure
 from jaxelm.core.transforms import all_finite
-from jaxelm.linalg.penalty import choose
+from jaxelm.linalg.error import Estimate, estimate_error, tolerance
+from jaxelm.linalg.factor import NullSpace, Triangular
 from jaxelm.linalg.products import matmul
-from jaxelm.linalg.rank import NullSpace
-from jaxelm.linalg.summary import Span, Summary
-from jaxelm.linalg.system import prepare
-from jaxelm.linalg.trial import Options, attempt, tolerance
+from jaxelm.linalg.system import System
 
 
 class Penalty(NamedTuple):
@@ -72,7 +70,8 @@ class Solution(NamedTuple):
         alpha: the penalty used.
         error: the estimated rounding error of each output's fitted values, relative to `length`.
         finite: whether the matrix held only finite numbers.
-        blurred: whether a better summary would improve it.
+        estimate: the parts of `error`.
+        improvable: whether a better summary would improve it.
         means: what centred the matrix and the targets.
         length: the weighted norm of each centred target.
         residual: the weighted norm of each output's errors.
@@ -87,7 +86,8 @@ class Solution(NamedTuple):
     alpha: Array
     error: Array
     finite: Array
-    blurred: Array
+    estimate: Estimate
+    improvable: Array
     means: tuple[Array, Array]
     length: Array
     residual: Array
@@ -106,50 +106,37 @@ class Solution(NamedTuple):
         )
 
 
-def solve_summary(
-    summary: Summary,
-    units: int,
-    penalty: Penalty,
-    intercept: bool,
-    *,
-    span: Span | None = None,
-    always_svd: bool = False,
-) -> Solution:
-    """The solution for one scalar penalty. It is not differentiable: see `solver.solve`."""
-    system = prepare(summary, units, intercept, span)
-    roots = jnp.ones_like(system.size) if penalty.weights is None else jnp.sqrt(penalty.weights)
-    # A chosen penalty makes the system regular, unless it leaves some column out.
-    singular = jnp.bool_(True) if penalty.alpha is not None else (roots == 0).any()
-    regular = len(summary.gram) > 0 or (penalty.alpha is None and penalty.weights is None)
-    options = Options(None if regular else singular, always_svd, exact_trace=span is not None)
-    if penalty.alpha is None:
-        alpha, trial, blind = choose(system, roots, options)
-    else:
-        alpha, blind = penalty.alpha, jnp.bool_(False)
-        trial = attempt(system, jnp.sqrt(alpha) * roots, options)
-
-    (scale, length), (mean, target_mean) = (
-        jnp.split(v, [units]) for v in (system.scale, system.mean)
-    )
-    coef = trial.coef * (length[None] / scale[:, None])
-    if span is not None:
-        coef, mean = matmul(span.directions, coef), span.shift + matmul(span.directions, mean)
-    if len(summary.gram):
-        # Only a whole triangular factor can show a null space.
-        blind |= ~(30 * jnp.finfo(coef.dtype).eps * trial.weakness < 1)
-    finite = all_finite(summary)
+def solve_factored(system: System, factor: Any, alpha: Array, roots: Array) -> Solution:
+    """The solution from a `Triangular` or `Diagonal` factor with the penalty `‖roots · coef‖²`."""
+    coef, (scale, length) = factor.coefficients(system), jnp.split(system.scale, [system.units])
+    squared_residual = system.squared_residual(coef)
+    estimate = estimate_error(system, factor, roots, coef, squared_residual)
+    coef, means = system.in_columns(coef * (length[None] / scale[:, None])), system.means
+    improvable = system.finite & estimate.improvable
+    if len(system.gram):
+        # Only a whole triangular factor can show a null space, and a sketch that missed where a
+        # narrow unit lives can overflow.
+        regular = 30 * jnp.finfo(coef.dtype).eps * estimate.condition < 1
+        improvable |= ~system.finite | ~regular
+    improvable &= (alpha >= 0) & (alpha < jnp.inf)
+    inverse: Any = None
+    if isinstance(factor, Triangular):
+        inverse = Inverse(
+            factor.triangle, scale, factor.null, system.span and system.span.directions
+        )
     return Solution(
         coef=coef,
-        intercept=target_mean - matmul(mean, coef),
+        intercept=means[1] - matmul(means[0], coef),
         alpha=alpha,
-        error=trial.error,
-        finite=finite,
-        blurred=finite & (alpha >= 0) & (alpha < jnp.inf) & (trial.blurred | blind),
-        means=(mean, target_mean),
+        error=estimate.total,
+        finite=system.finite,
+        estimate=estimate,
+        improvable=improvable,
+        means=means,
         length=length,
-        residual=length * jnp.sqrt(trial.squared_residual),
-        freedom=trial.freedom,
+        residual=length * jnp.sqrt(squared_residual),
+        freedom=factor.freedom(system, roots),
         observations=system.observations,
-        total=summary.tally[0],
-        inverse=Inverse(trial.triangle, scale, trial.null, span and span.directions),
+        total=system.total,
+        inverse=inverse,
     )

@@ -1,76 +1,178 @@
-"""The routes to a solution, and the choice among them."""
+"""The solver's stages in order: summarise the rows, factor, solve, estimate the error."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.core.transforms import any_member
-from jaxelm.linalg import whitening
+from jaxelm.core.padding import COARSE, DOUBLING, pad_rows
+from jaxelm.core.stages import compiled, is_plain, repeat, staged, when
+from jaxelm.core.transforms import cast
+from jaxelm.linalg import sketch
 from jaxelm.linalg.derivative import differentiable
-from jaxelm.linalg.polish import polish
+from jaxelm.linalg.factor import factorise
+from jaxelm.linalg.penalty import choose
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.rank import no_null_space
-from jaxelm.linalg.solution import Penalty, Solution, solve_summary
-from jaxelm.linalg.summary import by_qr, by_span, suits_qr
+from jaxelm.linalg.rank import may_be_singular, reveal, with_null_space
+from jaxelm.linalg.refinement import refine
+from jaxelm.linalg.solution import Penalty, Solution, solve_factored
+from jaxelm.linalg.summary import Summary, by_qr, by_span
+from jaxelm.linalg.system import prepare
 
 METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 
 _MOST_PASSES = 3
+_SMALL_WORK = 2**28
 
 
 def solve(problem: Problem, penalty: Penalty, intercept: bool, method: str = "auto") -> Solution:
-    """The ridge solution for a scalar penalty.
+    """The ridge solution, for one penalty or one for each output.
 
     `coef`, `intercept` and a given `alpha` carry derivatives; all else is held constant.
     """
-    solution = _route(*lax.stop_gradient((problem, penalty)), intercept, method)
-    return differentiable(solution, problem, penalty, intercept)
+    route = choose_route(problem, method, even_penalty=penalty.weights is None)
+    if is_plain(problem, penalty):
+        growth = DOUBLING if route in ("span", "qr") else COARSE
+        most = problem.units if route == "span" else None
+        pairs, weights = pad_rows(problem.pairs, problem.weights, growth, most)
+        problem = Problem(problem.expand, *pairs, weights)
+    penalty = cast(penalty, problem.targets.dtype)
+    run = _solve if penalty.alpha is None or penalty.alpha.ndim == 0 else _solve_for_each_output
+    return run(problem, penalty, intercept, route, method == "svd")
+
+
+def choose_route(problem: Problem, method: str, even_penalty: bool = True) -> str:
+    """How to summarise the rows.
+
+    Beside `METHODS`, `"whole"` asks for a summary that is all triangle, and so as good in its weak
+    directions as in its strong ones.
+    """
+    rows, units = len(problem.weights), problem.units
+    if _is_wide(rows, units, even_penalty):
+        return "span"
+    # QR then takes milliseconds, or little longer than a sketch, and it compiles much sooner.
+    small = rows * problem.width**2 <= _SMALL_WORK or rows <= 4 * units
+    if method in ("qr", "svd") or (small and method in ("auto", "whole")):
+        return "qr"
+    return "sketch" if method == "auto" else method
+
+
+def summarise(problem: Problem, route: str, intercept: bool) -> Summary:
+    """Step 1, which alone reads the rows, and does not depend on the penalty."""
+    if route in ("span", "qr"):
+        return (by_span if route == "span" else by_qr)(problem, intercept)
+    if route == "cholesky":
+        return sketch.by_gram(problem)
+    rough = sketch.by_sketch(problem, sample=route == "sketch")
+    return (
+        rough if route == "sketch" else sketch.by_preconditioner(problem, sketch.completed(rough))
+    )
+
+
+def solve_summary(
+    summary: Summary, outputs: int, penalty: Penalty, intercept: bool, svd: bool = False
+) -> Solution:
+    """Steps 2 to 4 for one scalar penalty, without derivatives. No shape here holds the rows."""
+    stage = functools.partial(_solve_summary, summary, penalty, outputs, intercept)
+    # A chosen penalty makes the system regular, unless it leaves some column out.
+    if len(summary.gram) or (penalty.alpha is None and penalty.weights is None):
+        return stage(rank="assume")
+    if not svd and penalty.alpha is not None and is_plain(summary, penalty):
+        solution = stage(rank="assume")
+        if not may_be_singular(float(solution.estimate.condition), solution.inverse.scale):
+            return solution
+    return stage(rank="reveal" if svd else "check")
+
+
+def for_each_output(solver: Callable[[Penalty], Solution], penalty: Penalty) -> Solution:
+    """`solver(penalty)`; or if each output has its own, a sweep, which shares the pass."""
+    if penalty.alpha is None or penalty.alpha.ndim == 0:
+        return solver(penalty)
+    each = jax.vmap(lambda alpha: solver(penalty._replace(alpha=alpha)))(penalty.alpha)
+    own = {
+        name: jnp.diagonal(getattr(each, name), axis1=0, axis2=-1)
+        for name in ("coef", "intercept", "error", "length", "residual")
+    }
+    shared = {name: getattr(each, name)[0] for name in ("finite", "observations", "total")}
+    return each._replace(**own, **shared)
 
 
 def working_bytes(rows: int, units: int, outputs: int, itemsize: int, penalty: Penalty) -> int:
     """About how much memory `solve` needs beside the data."""
-    side = (rows if _is_wide(rows, units, penalty) else units) + outputs
+    side = (rows if _is_wide(rows, units, penalty.weights is None) else units) + outputs
     return itemsize * (16 * side**2 + 4 * side * units)
 
 
-def _is_wide(rows: int, units: int, penalty: Penalty) -> bool:
+def _is_wide(rows: int, units: int, even_penalty: bool) -> bool:
     # Only an even penalty keeps the solution within the span of the rows.
-    return rows < units and penalty.weights is None
+    return rows < units and even_penalty
 
 
-def _route(problem: Problem, penalty: Penalty, intercept: bool, method: str) -> Solution:
-    rows, units, svd = len(problem.weights), problem.units, method == "svd"
-    if _is_wide(rows, units, penalty):
-        summary, span = by_span(problem, intercept)
-        return solve_summary(summary, rows, penalty, intercept, span=span, always_svd=svd)
-    if method in ("qr", "svd") or (method == "auto" and suits_qr(problem)):
-        summary = by_qr(problem, intercept)
-        solution = solve_summary(summary, units, penalty, intercept, always_svd=svd)
-        return polish(solution, problem, penalty) if summary.rows.itemsize == 8 else solution
-    if method == "cholesky":
-        return solve_summary(whitening.by_gram(problem), units, penalty, intercept)
-    return _sketched(problem, penalty, intercept)
+@staged("intercept", "route", "svd")
+def _solve(problem: Problem, penalty: Penalty, intercept: bool, route: str, svd: bool) -> Solution:
+    plain, given = is_plain(problem, penalty), (problem, penalty)
+    problem, penalty = given if plain else lax.stop_gradient(given)
+    solve_from = functools.partial(
+        solve_summary, outputs=problem.targets.shape[1], penalty=penalty, intercept=intercept
+    )
+    summary = summarise(problem, route, intercept)
+    solution = solve_from(summary, svd=svd)
+    if route == "qr" and problem.targets.itemsize == 8:
+        solution = refine(solution, problem, penalty)
+    if route == "sketch":
+        solution = _improve(problem, penalty, summary, solution, solve_from)
+    return solution if plain else differentiable(solution, *given, intercept)
 
 
-def _sketched(problem: Problem, penalty: Penalty, intercept: bool) -> Solution:
-    """The cheap summary, and better ones for as long as the error estimate asks for them.
+@compiled("intercept", "route", "svd")
+def _solve_for_each_output(
+    problem: Problem, penalty: Penalty, intercept: bool, route: str, svd: bool
+) -> Solution:
+    return for_each_output(lambda one: _solve(problem, one, intercept, route, svd), penalty)
 
-    Under `vmap` the members go on together, so a sweep over penalties shares every pass.
-    """
-    units = problem.units
-    summary = whitening.by_sketch(problem, sample=True)
-    first = solve_summary(summary, units, penalty, intercept)
-    first = first._replace(blurred=first.blurred | ~first.finite)
-    if penalty.alpha is not None or penalty.weights is not None:
-        null = no_null_space(first.inverse.triangle)
-        first = first._replace(inverse=first.inverse._replace(null=null))
 
-    def unfinished(state: tuple[int, Array, Solution]) -> Array:
-        return any_member(state[2].blurred) & (state[0] < _MOST_PASSES)
+def _improve(
+    problem: Problem, penalty: Penalty, summary: Summary, first: Solution, solve_from: Any
+) -> Solution:
+    """More passes, each preconditioned by the last, for as long as the error estimate asks."""
 
-    def improve(state: tuple[int, Array, Solution]) -> tuple[int, Array, Solution]:
-        better = whitening.by_frame(problem, summary.shift, state[1])
-        return state[0] + 1, better.rows, solve_summary(better, units, penalty, intercept)
+    def again(state: tuple[Summary, Solution]) -> tuple[Summary, Solution]:
+        better = sketch.by_preconditioner(problem, state[0])
+        return better, solve_from(better)
 
-    def refined() -> Solution:
-        return lax.while_loop(unfinished, improve, (0, whitening.completed(summary), first))[2]
+    def improved() -> Solution:
+        state = sketch.completed(summary), first
+        return repeat(again, state, lambda state: state[1].improvable, _MOST_PASSES)[1]
 
-    return lax.cond(any_member(first.blurred), refined, lambda: first)
+    # Both sides of a traced branch need one form.
+    if not is_plain(first) and (penalty.alpha is not None or penalty.weights is not None):
+        first = first._replace(inverse=with_null_space(first.inverse))
+    return when(first.improvable, improved, first)
+
+
+@compiled("outputs", "intercept", "rank", cold=True)
+def _solve_summary(
+    summary: Summary, penalty: Penalty, outputs: int, intercept: bool, rank: str
+) -> Solution:
+    system = prepare(summary, outputs, intercept)
+    weights = jnp.ones_like(system.size) if penalty.weights is None else penalty.weights
+    scale, allowed = (
+        system.scale[: system.units],
+        (penalty.alpha is not None) | (weights == 0).any(),
+    )
+
+    def attempt(alpha: Array) -> tuple[Solution, Any, Array]:
+        roots = jnp.sqrt(alpha) * jnp.sqrt(weights) / scale
+        factor = factorise(system, roots)
+        if rank != "assume":
+            factor = reveal(factor, roots, scale, allowed, always=rank == "reveal")
+        return solve_factored(system, factor, alpha, roots), factor, roots
+
+    return (
+        choose(system, penalty.weights, attempt)
+        if penalty.alpha is None
+        else attempt(penalty.alpha)[0]
+    )

@@ -1,66 +1,41 @@
-"""The SVD of a summary, after which another penalty costs no factorisation."""
+"""Step 2 for many penalties at once: the SVD, in whose coordinates each factor is diagonal."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxelm.core.transforms import all_finite, any_member
-from jaxelm.linalg import whitening
-from jaxelm.linalg.problem import Problem
+from jaxelm.core.stages import when
+from jaxelm.linalg.error import tolerance
+from jaxelm.linalg.factor import NullSpace
 from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.solution import Solution
-from jaxelm.linalg.summary import Span, Summary, by_qr, by_span, suits_qr
-from jaxelm.linalg.system import prepare
-from jaxelm.linalg.trial import tolerance
+from jaxelm.linalg.solution import Solution, solve_factored
+from jaxelm.linalg.summary import Summary
+from jaxelm.linalg.system import System, prepare
 
 _LEADING_SHARE = 8
-# In multiples of a value's rounding: below which it counts as zero, and where that is in doubt.
-_NULL, _DOUBTFUL = 8, (3, 240)
-
-
-def whole_summary(problem: Problem, intercept: bool) -> Summary:
-    """A summary that is all triangle, and so as good in its weak directions as in its strong."""
-    if suits_qr(problem):
-        return by_qr(problem, intercept)
-    rough = whitening.by_sketch(problem)
-    return whitening.by_frame(problem, rough.shift, whitening.completed(rough))
-
-
-def summary_and_span(problem: Problem, intercept: bool) -> tuple[Summary, int, Span | None]:
-    """`whole_summary`, its number of columns, and for a wide problem the span that they lie in."""
-    rows = len(problem.weights)
-    if rows >= problem.units:
-        return whole_summary(problem, intercept), problem.units, None
-    summary, span = by_span(problem, intercept)
-    return summary, rows, span
+# In multiples of a value's rounding: below which it counts as zero, and where that is unclear.
+_NULL, _UNCLEAR = 8, (3, 240)
 
 
 class Spectrum(NamedTuple):
-    """The centred, weighted matrix as `left · values · directionsᵀ`, and what rounding did to it.
+    """A system's centred, weighted matrix as `left · values · rightᵀ`.
 
     Attributes:
-        directions: `(units, k)`, orthonormal.
-        values: `(k,)` singular values.
-        left: unit columns, in the coordinates of the summary's rows.
-        targets: the centred targets in those coordinates, divided by `length`.
+        right: `(units, units)`, orthonormal.
+        values: `(units,)` singular values.
         overlap: `leftᵀ left − I`, which an exact SVD would make zero.
+        targets: `leftᵀ` times the system's targets, which have length one.
         rounding: the size of the rounding errors in each of `values`.
-        means, length, observations, total, finite: as in `Solution`.
         room: the largest rank that the rows allow.
     """
 
-    directions: Array
+    system: System
+    right: Array
     values: Array
-    left: Array
-    targets: Array
     overlap: Array
+    targets: Array
     rounding: Array
-    means: tuple[Array, Array]
-    length: Array
-    observations: Array
-    total: Array
-    finite: Array
     room: Array
 
     @property
@@ -73,44 +48,77 @@ class Spectrum(NamedTuple):
         lengths = jnp.hypot(self.values, jnp.sqrt(alpha))
         return jnp.where(lengths > _NULL * self.rounding, 1 / nonzero(lengths), 0)
 
+    def solve(self, alpha: Array) -> Solution:
+        """The solution for one penalty. It has no `inverse`."""
+        roots = jnp.sqrt(alpha) / self.system.scale[: self.system.units]
+        return solve_factored(self.system, Diagonal(self, self.gains(alpha)), alpha, roots)
 
-def decompose(summary: Summary, units: int, span: Span | None, intercept: bool) -> Spectrum:
-    """The spectrum of a whole summary with `units` columns."""
-    system = prepare(summary, units, intercept, span)
-    (scale, length), (mean, target_mean), (rows, targets) = (
-        jnp.split(part, [units], axis=-1) for part in (system.scale, system.mean, system.rows)
-    )
-    matrix = rows * scale[None]
-    finite = all_finite((summary, matrix))
+
+class Diagonal(NamedTuple):
+    """The factor whose inverse is `scale · right · gains`, with the methods of `Triangular`."""
+
+    spectrum: Spectrum
+    gains: Array
+    spread: None = None
+
+    @property
+    def cosines(self) -> Array:
+        """Their squares are Tikhonov's filter factors."""
+        return (self.spectrum.values * self.gains)[:, None]
+
+    @property
+    def correction(self) -> Array:
+        """One step of refinement, which takes out what the overlap put in."""
+        spectrum = self.spectrum
+        return self.cosines * matmul(spectrum.overlap, self.cosines**2 * spectrum.targets)
+
+    @property
+    def targets(self) -> Array:
+        return self.cosines * self.spectrum.targets - self.correction
+
+    @property
+    def null(self) -> NullSpace:
+        values, (low, high) = self.spectrum.values, (self.spectrum.rounding * k for k in _UNCLEAR)
+        clear = ~((values > low) & (values < high)).any()
+        return NullSpace(None, (self.gains == 0).sum(), clear)  # type: ignore[arg-type]
+
+    def solve_transposed(self, values: Array) -> Array:
+        scale = self.spectrum.system.scale[: len(values), None]
+        return self.gains[:, None] * matmul(self.spectrum.right.T, scale * values)
+
+    def coefficients(self, system: System) -> Array:
+        coef = matmul(self.spectrum.right, self.gains[:, None] * self.targets)
+        return system.scale[: system.units, None] * coef
+
+    def freedom(self, system: System, roots: Array) -> Array:
+        return jnp.square(self.cosines).sum()
+
+    def defect(self) -> tuple[Array, Array]:
+        kept = jnp.square(self.cosines[:, 0])
+        distortion = jnp.sqrt(matmul(kept, matmul(jnp.square(self.spectrum.overlap), kept)))
+        return distortion, distortion * norm(self.correction, axis=0)
+
+
+def decompose(summary: Summary, outputs: int, intercept: bool) -> Spectrum:
+    """The spectrum of a summary that is all triangle."""
+    system = prepare(summary, outputs, intercept)
+    units, scale, roundoff = system.units, system.scale[: system.units], system.roundoff
+    matrix = system.rows[:, :units] * scale[None]
     # LAPACK's SVD may never return from NaN.
-    directions = _right_vectors(jnp.where(finite, matrix, 0))
+    right = _right_vectors(jnp.where(system.finite, matrix, 0))
 
     # The SVD's own values are good only beside the largest. These are measured one by one.
-    images = matmul(matrix, directions)
+    images = matmul(matrix, right)
     values = norm(images, axis=0)
     left = images / nonzero(values)[None]
     overlap = jnp.where(jnp.eye(units, dtype=bool), 0, matmul(left.T, left))
-    reach = norm((system.size * scale)[:, None] * directions, axis=0)
-    blur = norm(matmul(system.blur[:, :units] * scale[None], directions), axis=0)
-    # A Gram matrix's noise moves a square, so it matters only for values far below their blur.
-    blur *= system.noise * blur / nonzero(jnp.hypot(values, jnp.sqrt(system.noise) * blur))
-    if span is not None:
-        directions = matmul(span.directions, directions)
-        mean = span.shift + matmul(span.directions, mean)
-    return Spectrum(
-        directions=directions,
-        values=values,
-        left=left,
-        targets=targets,
-        overlap=overlap,
-        rounding=jnp.hypot(jnp.finfo(reach.dtype).eps * system.folds**0.5 * reach, blur),
-        means=(mean, target_mean),
-        length=length,
-        observations=system.observations,
-        total=summary.tally[0],
-        finite=finite,
-        room=summary.tally[1] - intercept,
-    )
+    sizes = norm((system.size * scale)[:, None] * right, axis=0)
+    moved = norm(matmul(system.perturbation[:, :units] * scale[None], right), axis=0)
+    # A Gram matrix's rounding moves a square, so it matters only for far smaller values.
+    moved *= roundoff * moved / nonzero(jnp.hypot(values, jnp.sqrt(roundoff) * moved))
+    rounding = jnp.hypot(jnp.finfo(sizes.dtype).eps * system.folds**0.5 * sizes, moved)
+    targets = matmul(left.T, system.rows[:, units:])
+    return Spectrum(system, right, values, overlap, targets, rounding, summary.tally[1] - intercept)
 
 
 def _right_vectors(matrix: Array) -> Array:
@@ -137,45 +145,4 @@ def _right_vectors(matrix: Array) -> Array:
     images, eps = matmul(matrix, vectors), jnp.finfo(matrix.dtype).eps
     values = norm(images, axis=0)
     steep = eps * values[0] > tolerance(matrix.dtype) * values[-1]
-    return lax.cond(any_member(steep), sharpened, lambda: vectors)
-
-
-def shrink(spectrum: Spectrum, alpha: Array) -> tuple[Solution, Array]:
-    """The solution for one penalty, and its fitted values as `(k, outputs)` multiples of `left`."""
-    gains = spectrum.gains(alpha)
-    cosines = spectrum.values * gains
-    kept = jnp.square(cosines)
-    # One step of refinement takes out what the overlap put in.
-    pull = matmul(spectrum.left.T, spectrum.targets)
-    step = matmul(spectrum.overlap, kept[:, None] * pull)
-    white = cosines[:, None] * (pull - step)
-    fitted, along = cosines[:, None] * white, gains[:, None] * white
-    residual = norm(spectrum.targets - matmul(spectrum.left, fitted), axis=0)
-    coef = matmul(spectrum.directions, along) * spectrum.length[None]
-
-    # First-order perturbation theory, as in `trial.attempt`.
-    distortion = jnp.sqrt(matmul(kept, matmul(jnp.square(spectrum.overlap), kept)))
-    cancellation = norm(spectrum.rounding[:, None] * along, axis=0)
-    leakage = norm(spectrum.rounding * gains) * residual / jnp.sqrt(spectrum.observations)
-    error = 2 * jnp.hypot(cancellation, leakage)
-    error += distortion * norm(cosines[:, None] * step, axis=0)
-    # What was dropped could have explained the residual, unless it is a true null space.
-    low, high = (spectrum.rounding * factor for factor in _DOUBTFUL)
-    unclear = ((spectrum.values > low) & (spectrum.values < high)).any()
-    error += jnp.where((gains == 0).any() & ((alpha > 0) | unclear), residual, 0)
-    solution = Solution(
-        coef=coef,
-        intercept=spectrum.means[1] - matmul(spectrum.means[0], coef),
-        alpha=alpha,
-        error=jnp.where(distortion < 0.25, error, jnp.inf),
-        finite=spectrum.finite,
-        blurred=jnp.bool_(False),
-        means=spectrum.means,
-        length=spectrum.length,
-        residual=spectrum.length * residual,
-        freedom=kept.sum(),
-        observations=spectrum.observations,
-        total=spectrum.total,
-        inverse=None,  # type: ignore[arg-type]
-    )
-    return solution, fitted
+    return when(steep, sharpened, vectors)

@@ -1,4 +1,4 @@
-"""What the solver keeps of the rows, and the way to get it by orthogonal steps alone."""
+"""Step 1: what the solver keeps of the rows, and how to get it by orthogonal steps alone."""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +6,28 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks
+from jaxelm.core.stages import compiled
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.products import matmul, nonzero, norm, triangulate
 
 _QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
 _MOST_FOLDS = 128
-_SMALL_WORK = 2**28
+
+
+class Span(NamedTuple):
+    """The few directions that the rows of a wide matrix reach.
+
+    Attributes:
+        directions: `(units, rows)`, orthonormal.
+        shift: what was taken from each column first.
+        lengths: the norm of each column after that.
+        sizes: for each direction, the norm of the columns that it mixes, shifted and as given.
+    """
+
+    directions: Array
+    shift: Array
+    lengths: Array
+    sizes: tuple[Array, Array]
 
 
 class Summary(NamedTuple):
@@ -25,109 +41,85 @@ class Summary(NamedTuple):
         rows: the first rows of `Z`'s triangular factor.
         gram: the Gram matrix of what those rows leave unexplained.
         spread: the scale of each column of `gram`, against which it was rounded.
-        blur: rounding moved `rowsᵀ rows` by `blurᵀ E blur`, where `E`'s entries are about `noise`.
-        noise: the relative rounding error of a Gram matrix's entries.
+        perturbation: `P`, such that rounding moved `rowsᵀ rows` by `Pᵀ E P`.
+        roundoff: the size of `E`'s entries, and of the errors in `gram`.
         tally: the total weight, and the numbers of positive and of fractional weights.
         folds: how many times `rows` was rounded as it took in more data.
+        span: the coordinates of all this, if the problem is wide.
     """
 
     shift: Array
     rows: Array
     gram: Array
     spread: Array
-    blur: Array
-    noise: Array
+    perturbation: Array
+    roundoff: Array
     tally: Array
-    folds: Array | int = 1
-
-    @property
-    def observations(self) -> Array:
-        """The number of observations. Whole weights count as repeats, and others do not."""
-        total, positive, fractional = self.tally
-        return jnp.where(fractional == 0, total, positive)
+    folds: Array
+    span: Span | None = None
 
 
-def exact_summary(shift: Array, triangle: Array, tally: Array) -> Summary:
+def exact_summary(shift: Array, triangle: Array, tally: Array, folds: Any = 1) -> Summary:
     """The summary that a whole triangular factor gives."""
-    none = triangle[:0]
-    return Summary(shift, triangle, none[:, :0], none[:, 0], none, jnp.zeros((), none.dtype), tally)
+    none, (zero, folds) = triangle[:0], (jnp.asarray(n, triangle.dtype) for n in (0, folds))
+    return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, folds)
 
 
 def tally_weights(weights: Array) -> Array:
     """`Summary.tally`, which adds up over sets of rows."""
-    counts = (weights.sum(), (weights > 0).sum(), (weights % 1 != 0).sum())
-    return jnp.stack([count.astype(weights.dtype) for count in counts])
+    return jnp.stack([weights, weights > 0, weights % 1 != 0], dtype=weights.dtype).sum(axis=1)
 
 
-def triangulate(*blocks: Array) -> Array:
-    """The square triangular factor of blocks of rows."""
-    factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
-    return jnp.pad(factor, ((0, factor.shape[1] - len(factor)), (0, 0)))
-
-
-def suits_qr(problem: Problem) -> bool:
-    """Whether QR takes milliseconds, or little longer than a sketch. It compiles much sooner."""
-    rows = len(problem.weights)
-    return rows * problem.width**2 <= _SMALL_WORK or rows <= 4 * problem.units
-
-
+@compiled("centre")
 def by_qr(problem: Problem, centre: bool) -> Summary:
     """A summary by Householder QR, chunk after chunk: always stable, and slow when large."""
     width, dtype = problem.width, problem.targets.dtype
     shift = column_means(problem) if centre else jnp.zeros(width - 1, dtype)
 
-    def absorb(triangle: Array, pairs: Any, weights: Array) -> Array:
+    def absorb(total: tuple[Array, Array], pairs: Any, weights: Array) -> tuple[Array, Array]:
         columns = problem.columns(pairs, jnp.sqrt(weights), shift)
         # Without centring, a reflection on the ones would only mix large rows into small ones.
-        return triangulate(triangle, (columns if centre else columns.at[0].set(0)).T)
+        return merge(total, ((columns if centre else columns.at[0].set(0)).T, 1))
+
+    def merge(a: Any, b: Any) -> tuple[Array, Array]:
+        return triangulate(a[0], b[0]), a[1] + b[1]
 
     # Each fold rounds the triangle again, and those errors add up.
     size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, len(problem.weights) // _MOST_FOLDS)
-    start = jnp.zeros((width, width), dtype)
-    triangle = fold_chunks(absorb, start, problem.pairs, problem.weights, size, triangulate)
-    summary = exact_summary(shift, triangle, tally_weights(problem.weights))
-    return summary._replace(folds=-(-len(problem.weights) // size))
+    start = jnp.zeros((width, width), dtype), jnp.zeros((), dtype)
+    triangle, folds = fold_chunks(absorb, start, problem.pairs, problem.weights, size, merge, True)
+    return exact_summary(shift, triangle, tally_weights(problem.weights), folds)
 
 
 def column_means(problem: Problem) -> Array:
     """The weighted means of `[matrix, targets]`."""
-    shares = problem.weights / problem.weights.sum()
-    return sum_chunks(
-        lambda pairs, part: problem.columns(pairs, part, None)[1:].sum(axis=1),
-        problem.pairs,
-        shares,
-        chunk_rows(problem.width),
-    )
+
+    def term(pairs: Any, shares: Array) -> Array:
+        return jnp.concatenate(
+            [part.sum(axis=1) for part in problem.parts(pairs, shares, None)[1:]]
+        )
+
+    shares, size = problem.weights / problem.weights.sum(), chunk_rows(problem.width, least=2048)
+    return sum_chunks(term, problem.pairs, shares, size, skip=True)
 
 
-class Span(NamedTuple):
-    """The few directions that the rows of a wide matrix reach.
-
-    Attributes:
-        directions: `(units, rows)`, orthonormal.
-        shift: what was taken from each column first.
-        sizes: for each direction, the norm of the columns that it mixes, shifted and as given.
-    """
-
-    directions: Array
-    shift: Array
-    sizes: tuple[Array, Array]
-
-
-def by_span(problem: Problem, centre: bool) -> tuple[Summary, Span]:
+@compiled("centre")
+def by_span(problem: Problem, centre: bool) -> Summary:
     """The summary of a wide problem in the coordinates of its span: rows² work, not units²."""
     units, roots = problem.units, jnp.sqrt(problem.weights)
     shift = column_means(problem) if centre else jnp.zeros(problem.width - 1, roots.dtype)
-    ones, columns, targets = jnp.split(problem.columns(problem.pairs, roots, shift), [1, 1 + units])
+    ones, columns, targets = problem.parts(problem.pairs, roots, shift)
     shifted = norm(columns, axis=1)
-    given = jnp.hypot(shifted, shift[:units] * norm(roots))
+    both = jnp.stack([shifted, jnp.hypot(shifted, shift[:units] * norm(roots))])
     # With the large columns first, Householder steps keep the detail of the small ones.
     order = jnp.argsort(-shifted)
     directions, reduced = jnp.linalg.qr(columns[order])
     directions = directions[jnp.argsort(order)]
-    peak = nonzero(given.max())
-    sizes = [peak * jnp.sqrt(matmul((s / peak) ** 2, directions**2)) for s in (shifted, given)]
+    peak = nonzero(both.max())
+    sizes = peak * jnp.sqrt(matmul((both / peak) ** 2, directions**2))
+    # A direction that only padding adds holds exact zeros, and so no rounding.
+    sizes = sizes[0], jnp.where((reduced == 0).all(axis=1), 0, sizes[1])
     rows = jnp.concatenate([ones * centre, reduced, targets]).T
     shifts = jnp.concatenate([jnp.zeros_like(roots), shift[units:]])
     summary = exact_summary(shifts, triangulate(rows), tally_weights(problem.weights))
-    return summary, Span(directions, shift[:units], (sizes[0], sizes[1]))
+    return summary._replace(span=Span(directions, shift[:units], shifted, sizes))

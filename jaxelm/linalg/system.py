@@ -1,42 +1,58 @@
-"""The small system that a summary leaves, and its factorisation with a penalty."""
+"""The small system that a summary leaves."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+from jax import Array
 
+from jaxelm.core.transforms import all_finite
 from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.summary import Span, Summary, triangulate
+from jaxelm.linalg.summary import Span, Summary
 
 
 class System(NamedTuple):
     """A summary with its intercept eliminated, and each column divided by its length.
 
     Attributes:
-        rows, gram, spread, blur, noise, folds: as in `Summary`, over units and then outputs.
+        rows, gram, spread, perturbation, roundoff, folds, span: as in `Summary`, over units and
+            then outputs.
         mean: what centred each column; zero without an intercept.
         scale: what each column was divided by.
         size: each unit's length as the basis gave it, against which it was rounded.
-        observations: the number of observations.
+        observations: the number of observations. Whole weights count as repeats; others do not.
         spare: the same, less one for an intercept.
+        total: the total weight.
+        finite: whether the matrix held only finite numbers.
     """
 
     rows: Array
     gram: Array
     spread: Array
-    blur: Array
-    noise: Array
-    folds: Array | int
+    perturbation: Array
+    roundoff: Array
+    folds: Array
+    span: Span | None
     mean: Array
     scale: Array
     size: Array
     observations: Array
     spare: Array
+    total: Array
+    finite: Array
 
     @property
     def units(self) -> int:
         return len(self.size)
+
+    @property
+    def means(self) -> tuple[Array, Array]:
+        """What centred the matrix, in its own columns, and the targets."""
+        mean, of_targets = jnp.split(self.mean, [self.units])
+        return mean if self.span is None else self.span.shift + self.in_columns(mean), of_targets
+
+    def in_columns(self, values: Array) -> Array:
+        """`values` in the matrix's own columns, which a wide problem's coordinates are not."""
+        return values if self.span is None else matmul(self.span.directions, values)
 
     def combination(self, coef: Array) -> Array:
         """`[coef; −I]`, which turns the columns into residuals."""
@@ -47,15 +63,18 @@ class System(NamedTuple):
         mix = self.combination(coef)
         tail = self.spread[:, None] * mix[len(mix) - len(self.spread) :]
         rest = (tail * matmul(self.gram, tail)).sum(axis=0)
-        floor = self.noise * jnp.square(tail).sum(axis=0)
+        floor = self.roundoff * jnp.square(tail).sum(axis=0)
         return jnp.square(matmul(self.rows, mix)).sum(axis=0) + jnp.maximum(rest, floor)
 
 
-def prepare(summary: Summary, units: int, intercept: bool, span: Span | None = None) -> System:
+def prepare(summary: Summary, outputs: int, intercept: bool) -> System:
     """The system for a fit with or without an intercept."""
+    units, span = len(summary.shift) - outputs, summary.span
     total, first = summary.rows[0, 0], summary.rows[0, 1:]
     offset = -first / nonzero(total) if intercept else summary.shift
-    rows, blur = (m[:, 1:] + m[:, :1] * offset[None] for m in (summary.rows, summary.blur))
+    rows, perturbation = (
+        m[:, 1:] + m[:, :1] * offset[None] for m in (summary.rows, summary.perturbation)
+    )
     rows = rows.at[0].set(0) if intercept else rows
     spread = jnp.pad(summary.spread, (len(summary.rows) - 1, 0))
     rest = jnp.hypot(norm(summary.rows[1:, 1:], axis=0), spread)
@@ -64,64 +83,22 @@ def prepare(summary: Summary, units: int, intercept: bool, span: Span | None = N
     scale = jnp.hypot(rest, jnp.maximum(jnp.abs(first), jnp.abs(rows[0])))
     if span is not None:
         scale, size = scale.at[:units].max(span.sizes[0]), span.sizes[1]
-    scale = nonzero(scale)
+    scale, (weight, positive, fractional) = nonzero(scale), summary.tally
+    observations = jnp.where(fractional == 0, weight, positive)
     return System(
         rows=rows / scale[None],
         gram=summary.gram,
         spread=summary.spread / scale[len(summary.rows) - 1 :],
-        blur=blur / scale[None],
-        noise=summary.noise,
+        perturbation=perturbation / scale[None],
+        roundoff=summary.roundoff,
         folds=summary.folds,
         mean=summary.shift - offset,
         scale=scale,
         size=size / scale[:units],
-        observations=summary.observations,
-        spare=summary.observations - intercept,
-    )
-
-
-class Factor(NamedTuple):
-    """The penalised system as `triangle @ coef = targets`.
-
-    `spread` is the length against which each column's Gram entries were rounded, or zero.
-    """
-
-    triangle: Array
-    targets: Array
-    spread: Array
-
-    def solve(self, values: Array) -> Array:
-        return solve_triangular(self.triangle, values)
-
-    def solve_transposed(self, values: Array) -> Array:
-        return solve_triangular(self.triangle, values, trans="T")
-
-
-def factorise(system: System, roots: Array) -> Factor:
-    """Factors the system with the penalty `‖roots · coef‖²`.
-
-    Orthogonal steps take the columns that the summary has rows for, and Cholesky the others.
-    The penalty's rows stand first, which keeps a huge penalty from swamping the data.
-    """
-    units, width = system.units, len(system.scale)
-    leading = min(width - len(system.spread), units)
-    penalty = roots[:leading, None] * jnp.eye(leading, width, dtype=roots.dtype)
-    if leading == units:
-        top = triangulate(penalty, system.rows)[:units]
-        return Factor(top[:, :units], top[:, units:], jnp.zeros(width, roots.dtype))
-
-    stacked = jnp.concatenate([penalty, system.rows])
-    q, corner = jnp.linalg.qr(stacked[:, :leading], mode="complete")
-    coupling, left = jnp.split(matmul(q.T, stacked[:, leading:]), [leading])
-    gram = system.spread[:, None] * system.gram * system.spread[None] + matmul(left.T, left)
-    others = units - leading
-    lower = lax.linalg.cholesky(
-        gram[:others, :others] + jnp.diag(roots[leading:] ** 2), symmetrize_input=False
-    )
-    targets = solve_triangular(lower, gram[:others, others:], lower=True)
-    top = jnp.concatenate([corner[:leading], coupling[:, :others]], axis=1)
-    return Factor(
-        jnp.concatenate([top, jnp.pad(lower.T, ((0, 0), (leading, 0)))]),
-        jnp.concatenate([coupling[:, others:], targets]),
-        jnp.pad(jnp.sqrt(system.spread**2 + jnp.square(left).sum(axis=0)), (leading, 0)),
+        span=span,
+        observations=observations,
+        spare=observations - intercept,
+        total=weight,
+        # NaN or infinity anywhere in a column reaches its length.
+        finite=all_finite(jnp.concatenate([scale, size, summary.shift, summary.tally])),
     )

@@ -120,8 +120,8 @@ def _fit_svm(
         (gap <= jnp.maximum(tolerance, _LARGEST_ROUNDING), Status.INACCURATE),
     )
     halves = jnp.array([-0.5, 0.5], dtype)
-    scores, no_leverage = jnp.outer(decisions, halves), jnp.zeros((), dtype)
-    scale = temperature(scores, rows.targets, rows.weights, no_leverage, rows.weights.sum())
+    scores = jnp.outer(decisions, halves)
+    scale = temperature(scores, rows.targets, rows.weights, None, rows.weights.sum())
     readout = jnp.outer(votes, halves), offset * halves, scale
     model = Model(basis, *nan_unless(valid, readout), classes=2)
     return model, SvmInfo(status, votes != 0, gap, taken)

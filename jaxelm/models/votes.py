@@ -16,7 +16,7 @@ from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.geometry.clustering import rescaled
 from jaxelm.geometry.kernels import KERNELS, Kernel, check_kernel
-from jaxelm.geometry.scaling import fit_scaler
+from jaxelm.geometry.scaling import scaler_and_varying
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.model import Model
 
@@ -73,8 +73,7 @@ def _fit_votes(
     dtype = float_type(data.numbers)
     rows = data.rows(dtype)
     count = len(rows.targets)
-    scaler = fit_scaler(rows.x)
-    varies = (scaler(rows.x) != 0).any(axis=0)
+    scaler, varies = scaler_and_varying(rows.x)
     if not standardize:
         unit = nonzero(jnp.where(varies, scaler.scale, 0).max())
         scaler, width = rescaled(scaler, unit), None if width is None else width / unit

@@ -4,33 +4,39 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxelm.core.stages import compiled
 from jaxelm.linalg.products import nonzero
 
 _MOST_STEPS = 40
 _FLATTEST, _SHARPEST = 1e-2, 1e4
 
 
+@compiled()
 def temperature(
-    scores: Array, targets: Array, weights: Array, leverage: Array, count: Array
+    scores: Array, targets: Array, weights: Array, freedom: Array | None, count: Array
 ) -> Array:
     """The `T` for which `softmax(scores / T)` has the least log loss on rows not yet seen.
 
     The training scores flatter the model, so each residual is first enlarged as leaving its row
     out would enlarge it at the mean leverage. The labels are smoothed by one observation in
-    `count` (after Platt), which keeps `T` above zero when no row is misclassified.
+    `count` (Platt, 1999), which keeps `T` above zero when no row is misclassified.
 
     Args:
         scores: `(rows, classes)` outputs on the training rows, or on a sample of them.
         targets: their 0/1 targets.
         weights: their weights.
-        leverage: the mean leverage, effective coefficients per observation.
+        freedom: the fit's effective number of coefficients; `None` enlarges nothing.
         count: the number of observations.
     """
-    classes = scores.shape[1]
+    # Rounded, because the freedom has no derivative.
+    classes, leverage = (
+        scores.shape[1],
+        0 if freedom is None else (1 + freedom.mean().round()) / count,
+    )
     unseen = targets + (scores - targets) / jnp.maximum(1 - leverage, 1e-2)
     unseen = jnp.where(weights[:, None] > 0, unseen, 0)
-    shares, doubt = weights / weights.sum(), classes / (count + classes)
-    wanted = (shares[:, None] * unseen * ((1 - doubt) * targets + doubt / classes)).sum()
+    shares, smoothing = weights / weights.sum(), classes / (count + classes)
+    wanted = (shares[:, None] * unseen * ((1 - smoothing) * targets + smoothing / classes)).sum()
 
     def slope(sharpness: Array) -> Array:
         expected = (jax.nn.softmax(sharpness * unseen, axis=1) * unseen).sum(axis=1)

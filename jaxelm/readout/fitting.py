@@ -1,22 +1,23 @@
 """The linear readout of any basis, in closed form."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import cast, float_type
+from jaxelm.core.padding import pad_rows
+from jaxelm.core.stages import staged
+from jaxelm.core.transforms import float_type
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve
 from jaxelm.model import Model, predict
 from jaxelm.readout.calibration import temperature
-from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, solve_each
+from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, conclude
 
 
 def fit(
@@ -55,10 +56,7 @@ def fit(
         The `Model` and a `FitInfo`.
     """
     data = as_data(x, y, weights, classes)
-    units = count_units(check_basis(basis), data.x)
-    penalty = check_penalty(alpha, penalty_weights, units, data.output_shape)
-    dtype = float_type(basis, data.numbers)
-    check_memory(len(data.y), units, data.output_shape, dtype, penalty, max_bytes)
+    penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes)
     return fit_readout(
         basis,
         data,
@@ -69,7 +67,18 @@ def fit(
     )
 
 
-@compiled("intercept", "method")
+def check_fit(
+    basis: Basis, data: Data, alpha: Any, penalty_weights: Any, max_bytes: int, square: bool = False
+) -> Penalty:
+    """Checks a basis, a penalty and the memory that they need. `square` rules out a wide solve."""
+    units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
+    penalty = check_penalty(alpha, penalty_weights, units, data.output_shape)
+    rows = max(len(data.y), units * square)
+    check_memory(rows, units, data.output_shape, dtype, penalty, max_bytes)
+    return penalty
+
+
+@staged("intercept", "method")
 def fit_readout(
     basis: Basis,
     data: Data,
@@ -80,15 +89,9 @@ def fit_readout(
     penalty_weights: Array | None = None,
 ) -> tuple[Model, FitInfo]:
     """`fit` on checked arguments, for recipes."""
-    dtype = float_type(basis, data.numbers)
-    rows = data.rows(dtype)
-    problem = as_problem(basis, rows)
-    solution, info = solve_each(
-        lambda penalty: solve(problem, penalty, intercept, method),
-        cast(Penalty(alpha, penalty_weights), dtype),
-        rows.valid,
-    )
-    return as_model(basis, solution, rows, data.output_shape, data.classes), info
+    rows, penalty = data.rows(float_type(basis, data.numbers)), Penalty(alpha, penalty_weights)
+    solution = solve(as_problem(basis, rows), penalty, intercept, method)
+    return as_model(basis, solution, penalty, rows.valid, rows, data)
 
 
 def as_problem(basis: Basis, rows: Rows) -> Problem:
@@ -97,14 +100,16 @@ def as_problem(basis: Basis, rows: Rows) -> Problem:
 
 
 def as_model(
-    basis: Basis, solution: Solution, sample: Rows, shape: tuple[int, ...], classes: int | None
-) -> Model:
-    """The model of a solution. A classifier is calibrated on `sample`, from its training rows."""
-    coef, intercept = solution.coef.reshape(-1, *shape), solution.intercept.reshape(shape)
-    if classes is None:
-        return Model(basis, coef, intercept, (solution.length / solution.total**0.5).reshape(shape))
-    scores = predict(Model(basis, coef, intercept), sample.x)
-    # Rounded, because this estimate has no derivative.
-    leverage = (1 + jnp.round(solution.freedom.mean())) / solution.observations
-    scale = temperature(scores, sample.targets, sample.weights, leverage, solution.observations)
-    return Model(basis, coef, intercept, scale, classes)
+    basis: Basis, solution: Solution, penalty: Penalty, valid: Any, sample: Rows, form: Any
+) -> tuple[Model, FitInfo]:
+    """The model of a solution, with the `output_shape` and `classes` of `form`.
+
+    A classifier is calibrated on `sample`, from its training rows.
+    """
+    readout, info = conclude(solution, penalty, valid, form.output_shape)
+    model = Model(basis, *readout)
+    if form.classes is None:
+        return model, info
+    rows, weights = pad_rows((predict(model, sample.x), sample.targets), sample.weights, 4)
+    scale = temperature(*rows, weights, solution.freedom, solution.observations)
+    return replace(model, scale=scale, classes=form.classes), info

@@ -13,19 +13,20 @@ from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
 from jaxelm.core.data import Data, as_data
-from jaxelm.core.stages import compiled
+from jaxelm.core.padding import padded_count
+from jaxelm.core.stages import compiled, is_plain
 from jaxelm.core.status import Outcome, Status
 from jaxelm.core.transforms import float_type
+from jaxelm.linalg.derivative import derived_as
+from jaxelm.linalg.moments import Moments
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.solution import Penalty
 from jaxelm.linalg.solver import solve
-from jaxelm.linalg.spectrum import decompose, shrink
+from jaxelm.linalg.spectrum import decompose
 from jaxelm.linalg.summary import exact_summary
-from jaxelm.linalg.tangents import derived_as
 from jaxelm.readout.fitting import as_problem
 from jaxelm.readout.selection import check_alphas, least_sound
-from jaxelm.stream.moments import Moments
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +79,9 @@ def cross_validate(
     needed = (16 + 4 * folds) * side**2 * float_type(basis, data.numbers).itemsize
     work = f"Cross-validation with {folds:,} folds and {side:,} columns"
     checks.memory(work, needed, max_bytes, "Use fewer folds or units, or jaxelm.path")
-    return _cross_validate(basis, data, alphas, members, checks.flag("intercept", intercept))
+    return _cross_validate(
+        basis, data.padded(), alphas, members, checks.flag("intercept", intercept)
+    )
 
 
 def _deal(groups: Any, rows: int, folds: int) -> np.ndarray:
@@ -102,8 +105,9 @@ def _deal(groups: Any, rows: int, folds: int) -> np.ndarray:
     if len(counts) < folds:
         what = "rows" if groups is None else "groups"
         raise ValueError(f"folds is {folds}; expected at most the number of {what}, {len(counts)}.")
-    members = np.full((folds, counts.max()), -1, np.int32)
-    members[np.arange(counts.max())[None] < counts[:, None]] = np.argsort(fold, kind="stable")
+    length = padded_count(np.empty(counts.max())) if is_plain() else counts.max()
+    members = np.full((folds, length), -1, np.int32)
+    members[np.arange(length)[None] < counts[:, None]] = np.argsort(fold, kind="stable")
     return members
 
 
@@ -150,14 +154,14 @@ def _from_summaries(
 
     def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
         before, own = pair
-        summary = exact_summary(*before.join(after))._replace(folds=1 + members.size // size)
-        spectrum = decompose(summary, problem.units, None, intercept)
+        summary = exact_summary(*before.join(after), folds=1 + members.size // size)
+        spectrum = decompose(summary, problem.targets.shape[1], intercept)
         matrix, targets = jnp.split(
-            own.about(jnp.concatenate(spectrum.means))[:, 1:] / root, [problem.units], axis=1
+            own.about(jnp.concatenate(spectrum.system.means))[:, 1:] / root, [problem.units], axis=1
         )
 
         def score(alpha: Array) -> tuple[Array, Array]:
-            solution = shrink(spectrum, alpha)[0]
+            solution = spectrum.solve(alpha)
             squares = jnp.square(matmul(matrix, solution.coef) - targets).sum(axis=0).mean()
             return squares, solution.status(jnp.bool_(True))
 

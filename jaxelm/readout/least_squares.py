@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.core import checks
-from jaxelm.core.data import as_targets, as_weights, valid_weights
-from jaxelm.core.stages import compiled
+from jaxelm.core.data import Data, Inputs, as_targets, as_weights
+from jaxelm.core.stages import compiled, staged
 from jaxelm.core.status import Outcome
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve, working_bytes
@@ -80,7 +80,7 @@ def ridge(
     penalty = check_penalty(alpha, penalty_weights, a.shape[1], b.shape[1:])
     check_memory(len(a), a.shape[1], b.shape[1:], float_type(a, b), penalty, max_bytes)
     method = checks.choice("method", method, METHODS)
-    return _ridge(a, b, as_weights(weights, len(a)), penalty, method)
+    return _ridge(Data(Inputs(a), b, as_weights(weights, len(a)), None), penalty, method)
 
 
 def check_penalty(alpha: Any, weights: Any, units: int, outputs: tuple[int, ...]) -> Penalty:
@@ -120,37 +120,26 @@ def valid_penalty(penalty: Penalty) -> Array:
     return all_finite(penalty) & all_finite(jax.tree.map(jnp.sqrt, penalty))
 
 
-def solve_each(solver: Any, penalty: Penalty, valid: Array) -> tuple[Solution, FitInfo]:
-    """Runs `solver(penalty)` for a scalar penalty, or once per output, and reports on it.
+def conclude(
+    solution: Solution, penalty: Penalty, valid: Any, shape: tuple[int, ...]
+) -> tuple[tuple[Array, Array, Array], FitInfo]:
+    """The coefficients, intercept and targets' deviation for outputs of `shape`, and the report."""
+    return _conclude(solution._replace(inverse=None), penalty, valid, shape)  # type: ignore[arg-type]
 
-    Outputs with their own penalties share the pass over the rows, as in any sweep.
-    """
+
+@compiled("shape", cold=True)
+def _conclude(solution: Solution, penalty: Penalty, valid: Array, shape: tuple[int, ...]) -> Any:
     valid &= valid_penalty(penalty)
-    if penalty.alpha is None or penalty.alpha.ndim == 0:
-        solution = solver(penalty)
-    else:
-        each = jax.vmap(lambda alpha: solver(penalty._replace(alpha=alpha)))(penalty.alpha)
-        own = {
-            name: jnp.diagonal(getattr(each, name), axis1=0, axis2=-1)
-            for name in ("coef", "intercept", "error", "length", "residual")
-        }
-        shared = {name: getattr(each, name)[0] for name in ("finite", "observations", "total")}
-        solution = each._replace(**own, **shared)
     info = FitInfo(solution.status(valid), solution.alpha, solution.error.max(), solution.freedom)
-    coef, intercept = nan_unless(valid, (solution.coef, solution.intercept))
-    return solution._replace(coef=coef, intercept=intercept), info
+    readout = solution.coef.reshape(-1, *shape), solution.intercept.reshape(shape)
+    deviation = (solution.length / solution.total**0.5).reshape(shape)
+    return (*nan_unless(valid, readout), deviation), info
 
 
-@compiled("method")
-def _ridge(
-    a: Array, b: Array, weights: Array | None, penalty: Penalty, method: str
-) -> tuple[Array, FitInfo]:
-    dtype = float_type(a, b)
-    weights = jnp.ones(len(a), dtype) if weights is None else weights.astype(dtype)
-    targets = b.astype(dtype).reshape(len(b), -1)
-    problem = Problem(jax.tree_util.Partial(jnp.asarray), a, targets, weights)
-    valid = all_finite((a, b)) & valid_weights(weights)
-    solution, info = solve_each(
-        lambda penalty: solve(problem, penalty, False, method), cast(penalty, dtype), valid
-    )
-    return solution.coef.reshape(a.shape[1], *b.shape[1:]), info
+@staged("method")
+def _ridge(data: Data, penalty: Penalty, method: str) -> tuple[Array, FitInfo]:
+    rows = data.rows(float_type(data.numbers))
+    problem = Problem(jax.tree_util.Partial(jnp.asarray), rows.x.value, *rows[1:])
+    solution = solve(problem, penalty, False, method)
+    (coef, *_), info = conclude(solution, penalty, rows.valid, data.output_shape)
+    return coef, info

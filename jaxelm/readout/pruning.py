@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.basis.base import Basis, check_basis, count_units
+from jaxelm.basis.base import Basis, count_units
 from jaxelm.basis.combined import Concat, parts_of
 from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
@@ -17,15 +17,21 @@ from jaxelm.core.data import Data, as_data
 from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.transforms import cast, float_type, nan_unless
-from jaxelm.linalg.solution import Penalty, solve_summary
-from jaxelm.linalg.spectrum import whole_summary
-from jaxelm.linalg.subsets import over_prefixes, select_forward
-from jaxelm.linalg.system import prepare
-from jaxelm.linalg.tangents import no_derivative
+from jaxelm.linalg.derivative import no_derivative
+from jaxelm.linalg.leave_one_out import over_prefixes
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.solver import choose_route, solve_summary, summarise
+from jaxelm.linalg.summary import Summary
+from jaxelm.linalg.system import System, prepare
 from jaxelm.model import Model
-from jaxelm.readout.fitting import as_problem, fit_readout
-from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, valid_penalty
+from jaxelm.readout.fitting import as_problem, check_fit, fit_readout
+from jaxelm.readout.least_squares import FitInfo, check_penalty, valid_penalty
 from jaxelm.readout.selection import least_sound
+
+# A column that keeps less than this many roundings of its length adds nothing new.
+_DEPENDENT = 100
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +72,7 @@ def score_prefixes(
     arguments are as in `fit`. The derivative is NaN.
     """
     data, penalty = _check(basis, as_data(x, y, weights, classes), alpha, max_bytes)
-    return _score_prefixes(basis, data, penalty, checks.flag("intercept", intercept))
+    return _score_prefixes(basis, data.padded(), penalty, checks.flag("intercept", intercept))
 
 
 def prune(
@@ -101,15 +107,20 @@ def prune(
         )
     if checks.size("units", units) > (most := count_units(parts_of(basis)[found[0]], data.x)):
         raise ValueError(f"units is {units}; expected at most the {most} that the basis has.")
-    return _prune(basis, data, penalty, found[0], int(units), checks.flag("intercept", intercept))
+    intercept = checks.flag("intercept", intercept)
+    smaller = _prune(basis, data.padded(), penalty, found[0], int(units), intercept)
+    return fit_readout(smaller, data, penalty.alpha, intercept=intercept)
 
 
 def _check(basis: Basis, data: Data, alpha: Any, max_bytes: int) -> tuple[Data, Penalty]:
-    units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
-    penalty = check_penalty(alpha, None, units, ())
     # The factor is units × units even where the rows are few.
-    check_memory(max(len(data.y), units), units, data.output_shape, dtype, penalty, max_bytes)
-    return data, penalty
+    penalty = check_fit(basis, data, alpha, None, max_bytes, square=True)
+    return data, check_penalty(penalty.alpha, None, 0, ())
+
+
+def _summarise(problem: Problem, intercept: bool) -> Summary:
+    """A summary that is all triangle, in the basis's own columns even if the rows are few."""
+    return summarise(problem, choose_route(problem, "whole", even_penalty=False), intercept)
 
 
 def _can_drop_units(part: Basis) -> bool:
@@ -129,7 +140,9 @@ def _score_prefixes(basis: Basis, data: Data, penalty: Penalty, intercept: bool)
     rows = data.rows(dtype)
     inputs = as_problem(basis, rows), cast(penalty, dtype)
     problem, penalty = lax.stop_gradient(inputs)
-    solution = solve_summary(whole_summary(problem, intercept), problem.units, penalty, intercept)
+    solution = solve_summary(
+        _summarise(problem, intercept), rows.targets.shape[1], penalty, intercept
+    )
     loo, accurate = over_prefixes(problem, solution, intercept)
     valid = rows.valid & valid_penalty(penalty)
     failure = first_failure((valid, Status.BAD_INPUT), (solution.finite, Status.NOT_FINITE))
@@ -140,16 +153,40 @@ def _score_prefixes(basis: Basis, data: Data, penalty: Penalty, intercept: bool)
 @compiled("index", "units", "intercept")
 def _prune(
     basis: Basis, data: Data, penalty: Penalty, index: int, units: int, intercept: bool
-) -> tuple[Model, FitInfo]:
+) -> Basis:
     dtype, parts = float_type(basis, data.numbers), list(parts_of(basis))
     problem, fixed = lax.stop_gradient((as_problem(basis, data.rows(dtype)), cast(penalty, dtype)))
-    summary, alpha = whole_summary(problem, intercept), fixed.alpha
+    summary, outputs, alpha = _summarise(problem, intercept), problem.targets.shape[1], fixed.alpha
     if alpha is None:
-        alpha = solve_summary(summary, problem.units, fixed, intercept).alpha
+        alpha = solve_summary(summary, outputs, fixed, intercept).alpha
     sizes = [count_units(part, data.x) for part in parts]
     forced = np.repeat(np.arange(len(parts)) != index, sizes)
-    system = prepare(summary, problem.units, intercept)
-    order = select_forward(system, alpha, int(forced.sum()) + units, jnp.asarray(forced))
+    system = prepare(summary, outputs, intercept)
+    order = _select_forward(system, alpha, int(forced.sum()) + units, jnp.asarray(forced))
     parts[index] = _keep(parts[index], order[-units:] - sum(sizes[:index]))
-    smaller = Concat(tuple(parts)) if isinstance(basis, Concat) else parts[0]
-    return fit_readout(smaller, data, penalty.alpha, intercept=intercept)
+    return Concat(tuple(parts)) if isinstance(basis, Concat) else parts[0]
+
+
+def _select_forward(system: System, alpha: Array, count: int, forced: Array) -> Array:
+    """`count` columns, each of which lowers the ridge objective most, given those before it.
+
+    This is regularised orthogonal least squares (Chen, Chng and Alkadhimi, 1996). Columns marked
+    as `forced` come first. Every output counts alike, whatever its units.
+    """
+    units, dtype = system.units, system.rows.dtype
+    roots = jnp.sqrt(alpha) / system.scale[:units]
+    penalty = roots[:, None] * jnp.eye(units, len(system.scale), dtype=dtype)
+    floor = _DEPENDENT * jnp.finfo(dtype).eps * system.size
+
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        rows, taken = state
+        lengths = norm(rows[:, :units], axis=0)
+        factors = jnp.where(lengths > floor, 1 / nonzero(lengths), 0)
+        gains = factors * norm(matmul(rows[:, units:].T, rows[:, :units]), axis=0)
+        best = jnp.where(taken, -1, jnp.where(forced, jnp.inf, gains)).argmax()
+        direction = factors[best] * rows[:, best]
+        rows = rows - jnp.outer(direction, matmul(direction, rows))
+        return (rows, taken.at[best].set(True)), best
+
+    start = jnp.concatenate([system.rows, penalty]), jnp.zeros(units, bool)
+    return lax.scan(step, start, length=count)[1]

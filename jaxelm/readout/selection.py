@@ -8,21 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.basis.base import Basis, check_basis, count_units
+from jaxelm.basis.base import Basis, count_units
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.stages import compiled
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.transforms import float_type
+from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.leave_one_out import over_penalties
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.solution import Penalty, Solution
-from jaxelm.linalg.solver import solve
-from jaxelm.linalg.spectrum import decompose, shrink, summary_and_span
-from jaxelm.linalg.tangents import derived_as
+from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.solver import choose_route, solve, summarise
+from jaxelm.linalg.spectrum import decompose
 from jaxelm.model import Model
-from jaxelm.readout.fitting import as_model, as_problem
-from jaxelm.readout.least_squares import FitInfo, check_memory, solve_each
+from jaxelm.readout.fitting import as_model, as_problem, check_fit
+from jaxelm.readout.least_squares import FitInfo
 
 
 @jax.tree_util.register_dataclass
@@ -68,12 +68,14 @@ def path(
         The models, stacked on a leading axis, and a `PathInfo`.
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
-    units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
-    check_memory(len(data.y), units, data.output_shape, dtype, Penalty(None), max_bytes)
+    check_fit(basis, data, None, None, max_bytes)
+    units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
     numbers = sum(jnp.size(leaf) for leaf in jax.tree.leaves(basis))
     numbers += 4 * (units + (len(data.y) if classes else 0)) * max(data.output_shape, default=1)
     needed = len(alphas) * numbers * dtype.itemsize
     checks.memory(f"A path of {len(alphas):,} models", needed, max_bytes, "Use fewer penalties")
+    # A wide problem stays wide.
+    data = data.padded(most=units - 1 if len(data.y) < units else None)
     return _path(basis, data, alphas, checks.flag("intercept", intercept))
 
 
@@ -98,21 +100,22 @@ def _path(basis: Basis, data: Data, alphas: Array, intercept: bool) -> tuple[Mod
     dtype = float_type(basis, data.numbers)
     rows, alphas = data.rows(dtype), alphas.astype(dtype)
     problem = as_problem(basis, rows)
-    spectrum = decompose(*summary_and_span(lax.stop_gradient(problem), intercept), intercept)
-    solutions, fitted = jax.vmap(shrink, (None, 0))(spectrum, lax.stop_gradient(alphas))
-    loo, accurate = over_penalties(problem, alphas, spectrum, fitted, intercept)
+    summary = summarise(lax.stop_gradient(problem), choose_route(problem, "whole"), intercept)
+    spectrum = decompose(summary, rows.targets.shape[1], intercept)
 
-    def member(solution: Solution, alpha: Array, loo: Array, accurate: Array) -> Any:
-        formula, readout = functools.partial(_readout, intercept), solution[:2]
-        coef, offset = derived_as(formula, readout, (problem, alpha), ())
-        given = solution._replace(coef=coef, intercept=offset, alpha=alpha)
-        solution, info = solve_each(lambda _: given, Penalty(alpha), rows.valid)
+    def member(alpha: Array, loo: Array, accurate: Array) -> tuple[Model, PathInfo]:
+        solution, formula = (
+            spectrum.solve(lax.stop_gradient(alpha)),
+            functools.partial(_readout, intercept),
+        )
+        coef, offset = derived_as(formula, solution[:2], (problem, alpha), ())
+        solution = solution._replace(coef=coef, intercept=offset, alpha=alpha)
+        model, info = as_model(basis, solution, Penalty(alpha), rows.valid, rows, data)
         status = combine(info.status, first_failure((accurate, Status.INACCURATE)))
         loo = jnp.where(status == Status.BAD_INPUT.value, jnp.nan, loo)
-        model = as_model(basis, solution, rows, data.output_shape, data.classes)
         return model, PathInfo(**vars(info) | {"status": status}, loo=loo)
 
-    return jax.vmap(member)(solutions, alphas, loo, accurate)
+    return jax.vmap(member)(alphas, *over_penalties(problem, alphas, spectrum, intercept))
 
 
 def _readout(intercept: bool, problem: Problem, alpha: Array) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from jaxelm.basis.polynomials import Polynomial, count_terms, factors
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights, valid_weights
+from jaxelm.core.padding import pad_rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.linalg.products import matmul
@@ -29,7 +30,7 @@ def gram(basis: Basis, x: Any, *, weights: Any = None, max_bytes: int = checks.M
     units = count_units(check_basis(basis), inputs)
     needed = 3 * units**2 * float_type(basis, inputs).itemsize
     checks.memory(f"A Gram matrix of {units:,} units", needed, max_bytes, "Use fewer units")
-    return _gram(basis, inputs, as_weights(weights, len(inputs.value)))
+    return _gram(basis, *pad_rows(inputs, as_weights(weights, len(inputs.value))))
 
 
 def power_series(model: Model) -> tuple[np.ndarray, Array]:

@@ -7,21 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
+from jaxelm.basis.base import Basis, count_units, evaluate
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows, map_chunks
-from jaxelm.core.data import Data, Inputs, as_data, as_inputs
-from jaxelm.core.stages import compiled
+from jaxelm.core.chunks import chunk_rows
+from jaxelm.core.data import Data, Inputs, as_data, as_inputs, as_weights
+from jaxelm.core.padding import map_rows
+from jaxelm.core.stages import compiled, is_plain, staged
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
-from jaxelm.linalg.derivative import differentiable
+from jaxelm.linalg.derivative import no_derivative
 from jaxelm.linalg.products import nonzero, norm
-from jaxelm.linalg.solution import Inverse, Penalty, Solution, solve_summary
-from jaxelm.linalg.spectrum import summary_and_span
-from jaxelm.linalg.tangents import no_derivative
+from jaxelm.linalg.rank import with_null_space
+from jaxelm.linalg.solution import Inverse, Penalty, Solution
+from jaxelm.linalg.solver import solve
 from jaxelm.model import Model, check_model
-from jaxelm.readout.fitting import as_model, as_problem
-from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, solve_each
+from jaxelm.readout.fitting import as_model, as_problem, check_fit
+from jaxelm.readout.least_squares import FitInfo, check_penalty
 
 
 @jax.tree_util.register_dataclass
@@ -70,10 +71,7 @@ def fit_posterior(
             The other arguments are as in `fit`.
     """
     data = as_data(x, y, weights)
-    units = count_units(check_basis(basis), data.x)
-    penalty = check_penalty(alpha, None, units, ())
-    dtype = float_type(basis, data.numbers)
-    check_memory(len(data.y), units, data.output_shape, dtype, penalty, max_bytes)
+    penalty = check_fit(basis, data, check_penalty(alpha, None, 0, ()).alpha, None, max_bytes)
     noise = None if noise is None else checks.non_negative("noise", noise)
     if noise is not None and noise.shape not in ((), data.output_shape):
         raise ValueError(
@@ -83,7 +81,9 @@ def fit_posterior(
     return _fit_posterior(basis, data, penalty, noise, checks.flag("intercept", intercept))
 
 
-def predict_std(posterior: Posterior, x: Any, *, with_noise: bool = True) -> Array:
+def predict_std(
+    posterior: Posterior, x: Any, *, with_noise: bool = True, weights: Any = None
+) -> Array:
     """The predictive standard deviation, `noise · √(1 + 1 / rows + hᵀ (HᵀH + alpha)⁻¹ h)`.
 
     `h` holds a row's centred features and `H` those of the training rows. Without a penalty, a
@@ -93,41 +93,59 @@ def predict_std(posterior: Posterior, x: Any, *, with_noise: bool = True) -> Arr
         posterior: from `fit_posterior`.
         x: `(rows, inputs)`, or `(rows,)` for one input.
         with_noise: `False` drops the leading 1, which leaves the uncertainty of the curve itself.
+        weights: `(rows,)`, of the new rows. The leading 1 becomes `1 / weight`.
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(
             f"posterior is a {type(posterior).__name__}; expected the first result of "
             "fit_posterior(model.basis, x, y, alpha=info.alpha)."
         )
-    check_model(posterior.model)
-    inputs = as_inputs(x, allow_empty=True)
-    return _predict_std(posterior, inputs, checks.flag("with_noise", with_noise))
+    basis, inputs = check_model(posterior.model).basis, as_inputs(x, allow_empty=True)
+    weights = as_weights(weights, len(inputs.value), allow_all_zero=True)
+    shared, chunk = (
+        (posterior, checks.flag("with_noise", with_noise)),
+        chunk_rows(count_units(basis, inputs), 512),
+    )
+    return map_rows(_predict_std, shared, (inputs, weights), chunk)
 
 
-@compiled("intercept")
+@staged("intercept")
 def _fit_posterior(
     basis: Basis, data: Data, penalty: Penalty, noise: Array | None, intercept: bool
 ) -> tuple[Posterior, FitInfo]:
-    dtype = float_type(basis, data.numbers)
-    rows, (penalty, noise) = data.rows(dtype), cast((penalty, noise), dtype)
+    rows = data.rows(float_type(basis, data.numbers))
     problem = as_problem(basis, rows)
-    summary, units, span = summary_and_span(lax.stop_gradient(problem), intercept)
+    solution = solve(problem, penalty, intercept, "whole")
+    model, info = as_model(basis, solution, penalty, rows.valid, rows, data)
+    inputs = None if is_plain(problem, penalty) else (problem, penalty)
+    return _as_posterior(model, info, solution, noise, inputs, intercept, penalty.alpha is not None)
 
-    def solver(penalty: Penalty) -> Solution:
-        solution = solve_summary(summary, units, lax.stop_gradient(penalty), intercept, span=span)
-        return differentiable(solution, problem, penalty, intercept)
 
-    valid = rows.valid & (noise is None or all_finite(jnp.sqrt(noise)))
-    solution, info = solve_each(solver, penalty, valid)
+@compiled("intercept", "may_be_singular", cold=True)
+def _as_posterior(
+    model: Model,
+    info: FitInfo,
+    solution: Solution,
+    noise: Array | None,
+    inputs: Any,
+    intercept: bool,
+    may_be_singular: bool,
+) -> tuple[Posterior, FitInfo]:
+    """`inputs` are what a derivative could move, which the spread has none in."""
+    valid = info.status != Status.BAD_INPUT.value
     if noise is None:
         noise = _estimate_noise(solution, intercept)
-        failure = first_failure((all_finite(noise), Status.INACCURATE))
-        info = replace(info, status=combine(info.status, failure))
-    level = intercept / jnp.sqrt(solution.total)
-    level, noise = no_derivative((level, noise), (problem, penalty))
-    model = as_model(basis, solution, rows, data.output_shape, None)
-    noise = nan_unless(valid, noise * jnp.ones_like(solution.length)).reshape(data.output_shape)
-    return Posterior(model, noise, solution.alpha, solution.means[0], level, solution.inverse), info
+        status = combine(info.status, first_failure((all_finite(noise), Status.INACCURATE)))
+    else:
+        valid &= all_finite(jnp.sqrt(noise))
+        status = combine(first_failure((valid, Status.BAD_INPUT)), info.status)
+    noise = noise.astype(solution.length.dtype) * jnp.ones_like(solution.length)
+    level, noise = no_derivative((intercept / jnp.sqrt(solution.total), noise), inputs)
+    coef, offset, noise = nan_unless(valid, (model.coef, model.intercept, noise))
+    model, noise = replace(model, coef=coef, intercept=offset), noise.reshape(offset.shape)
+    inverse = with_null_space(solution.inverse) if may_be_singular else solution.inverse
+    posterior = Posterior(model, noise, solution.alpha, solution.means[0], level, inverse)
+    return posterior, replace(info, status=status)
 
 
 def _estimate_noise(solution: Solution, intercept: bool) -> Array:
@@ -142,24 +160,18 @@ def _estimate_noise(solution: Solution, intercept: bool) -> Array:
     return jnp.where(resolved, solution.residual / jnp.sqrt(spare), jnp.nan)
 
 
-@compiled("with_noise")
-def _predict_std(posterior: Posterior, x: Inputs, with_noise: bool) -> Array:
-    posterior = cast(posterior, float_type(posterior, x))
-    basis, inverse = posterior.model.basis, posterior.inverse
-
-    def spread(chunk: Inputs) -> Array:
-        values = evaluate(basis, chunk).T.astype(posterior.mean.dtype)
-        centred = values - posterior.mean[:, None]
-        # What the training rows never reached keeps its prior variance, unless it is rounding.
-        unseen = norm(inverse.unseen(centred), axis=0)
-        rounding = 100 * jnp.finfo(values.dtype).eps * (norm(values, 0) + norm(posterior.mean))
-        prior = jnp.where(
-            posterior.alpha > 0, unseen * lax.rsqrt(nonzero(posterior.alpha)), jnp.inf
-        )
-        prior = jnp.where(unseen > rounding, prior, 0)
-        floor = jnp.full_like(prior, jnp.hypot(with_noise, posterior.level))
-        total = jnp.hypot(norm(jnp.vstack([inverse.half(centred), floor]), axis=0), prior)
-        return jnp.where(jnp.isfinite(chunk.value).all(axis=1), total, jnp.nan)
-
-    ratios = map_chunks(spread, x, chunk_rows(len(posterior.mean), least=512))
-    return jnp.outer(ratios, posterior.noise).reshape(len(ratios), *posterior.noise.shape)
+def _predict_std(shared: tuple[Posterior, Array], rows: tuple[Inputs, Array | None]) -> Array:
+    (posterior, with_noise), (x, weights) = shared, rows
+    posterior = cast(posterior, dtype := float_type(posterior, x))
+    values, inverse = evaluate(posterior.model.basis, x).T.astype(dtype), posterior.inverse
+    centred = values - posterior.mean[:, None]
+    # What the training rows never reached keeps its prior variance, unless it is rounding.
+    unseen = norm(inverse.unseen(centred), axis=0)
+    rounding = 100 * jnp.finfo(dtype).eps * (norm(values, 0) + norm(posterior.mean))
+    prior = jnp.where(posterior.alpha > 0, unseen * lax.rsqrt(nonzero(posterior.alpha)), jnp.inf)
+    prior = jnp.where(unseen > rounding, prior, 0)
+    curve = norm(jnp.vstack([inverse.half(centred), jnp.full_like(prior, posterior.level)]), axis=0)
+    noise = jnp.where(with_noise, 1 if weights is None else lax.rsqrt(weights.astype(dtype)), 0)
+    total = jnp.hypot(jnp.hypot(curve, noise.astype(dtype)), prior)
+    total = jnp.where(jnp.isfinite(x.value).all(axis=1), total, jnp.nan)
+    return jnp.outer(total, posterior.noise).reshape(len(total), *posterior.noise.shape)

@@ -13,7 +13,7 @@ from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.transforms import all_finite, any_member, select
-from jaxelm.stream.moments import Moments
+from jaxelm.linalg.moments import Moments
 from jaxelm.stream.reservoir import Reservoir
 
 # Rounding grows with the number of additions to one factor: 8,192 of them lose two digits.

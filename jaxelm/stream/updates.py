@@ -1,5 +1,6 @@
 """Starting, feeding, merging and solving a stream."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,9 +18,10 @@ from jaxelm.core.stages import compiled
 from jaxelm.core.status import combine
 from jaxelm.core.transforms import cast, float_type
 from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.solver import for_each_output
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
-from jaxelm.readout.least_squares import FitInfo, check_penalty, solve_each
+from jaxelm.readout.least_squares import FitInfo, check_penalty
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
 
@@ -179,13 +181,12 @@ def fit(
 def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitInfo]:
     moments, reservoir = stream_state.gather(state)
     units = count_units(state.basis, state.waiting.x)
-    solution, info = solve_each(
-        lambda penalty: moments.solve(units, penalty, intercept, folds=len(state.levels.tally)),
-        cast(penalty, state.fade.dtype),
-        moments.tally[0] > 0,
+    solve = functools.partial(
+        moments.solve, units, intercept=intercept, folds=len(state.levels.tally)
     )
+    solution = for_each_output(solve, cast(penalty, state.fade.dtype))
     sample = state.waiting if reservoir is None else reservoir.sample()
-    model = as_model(state.basis, solution, sample, state.output_shape, state.classes)
+    model, info = as_model(state.basis, solution, penalty, moments.tally[0] > 0, sample, state)
     return model, replace(info, status=combine(state.status, info.status))
 
 

@@ -1,4 +1,4 @@
-"""One step of iterative refinement, with a gradient in more than double precision.
+"""One step of iterative refinement, with a gradient in more than double precision (Björck, 1967).
 
 The last digits of a float64 QR solution are luck: they change with the order of the rows. This
 step removes the error that grows with the square of the condition number, and most of the rest.
@@ -10,17 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.core.chunks import chunk_rows, sum_chunks
+from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import all_finite
+from jaxelm.linalg.error import tolerance
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul
 from jaxelm.linalg.solution import Penalty, Solution
-from jaxelm.linalg.trial import tolerance
 
 # Two such numbers multiply exactly, and 2¹³ of their products add up exactly.
 _HIGH_BITS = 20
 
 
-def polish(solution: Solution, problem: Problem, penalty: Penalty) -> Solution:
+@compiled()
+def refine(solution: Solution, problem: Problem, penalty: Penalty) -> Solution:
     """`solution` with better coefficients, if it was near enough for the step to be sound."""
 
     def term(pairs: Any, weights: Array) -> Array:
@@ -34,10 +36,10 @@ def polish(solution: Solution, problem: Problem, penalty: Penalty) -> Solution:
         high, low = _two_part_product(design, weights[:, None] * residual)
         return sizes * (high + (low + matmul(design, weights[:, None] * rounded_off)))
 
-    pull = sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width))
+    gradient = sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width), True)
     factors = 1 if penalty.weights is None else penalty.weights[:, None]
-    pull = pull[1:] - solution.means[0][:, None] * pull[:1]
-    step = solution.inverse(pull - solution.alpha * factors * solution.coef)
+    gradient = gradient[1:] - solution.means[0][:, None] * gradient[:1]
+    step = solution.inverse(gradient - solution.alpha * factors * solution.coef)
     sound = all_finite(step) & (solution.error <= tolerance(step.dtype)).all()
     return solution._replace(coef=solution.coef + jnp.where(sound, step, 0))
 

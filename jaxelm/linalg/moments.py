@@ -8,9 +8,10 @@ from jax import Array, lax
 
 from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
-from jaxelm.linalg.solution import Penalty, Solution, solve_summary
-from jaxelm.linalg.summary import exact_summary, triangulate
+from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, triangulate
+from jaxelm.linalg.solution import Penalty, Solution
+from jaxelm.linalg.solver import solve_summary
+from jaxelm.linalg.summary import exact_summary
 
 
 class Moments(NamedTuple):
@@ -36,15 +37,15 @@ class Moments(NamedTuple):
         """The factor for another shift."""
         return self.triangle + self.triangle[:, :1] * jnp.pad(self.shift - shift, (1, 0))[None]
 
-    def absorb(self, columns: Array, weights: Array, memory: Array) -> "Moments":
+    def absorb(self, columns: Array, weights: Array, decay: Array) -> "Moments":
         """With more rows, given as `[matrix, targets]` transposed, and how much each is kept."""
-        kept = weights * memory
-        counts = (kept, jnp.where(weights > 0, memory, 0), jnp.where(weights % 1 != 0, memory, 0))
+        kept = weights * decay
+        counts = (kept, jnp.where(weights > 0, decay, 0), jnp.where(weights % 1 != 0, decay, 0))
         tally = self.tally + jnp.stack([count.sum() for count in counts])
         # A row of weight zero must add nothing, even where its features overflow.
         columns = jnp.where(kept[None] == 0, self.shift[:, None], columns)
-        pull = ((columns - self.shift[:, None]) * (kept / nonzero(tally[0]))[None]).sum(axis=1)
-        shift = lax.stop_gradient(self.shift + pull)
+        step = ((columns - self.shift[:, None]) * (kept / nonzero(tally[0]))[None]).sum(axis=1)
+        shift = lax.stop_gradient(self.shift + step)
         block = jnp.pad(columns - shift[:, None], ((1, 0), (0, 0)), constant_values=1)
         return Moments(shift, _factor(self.about(shift), (block * safe_sqrt(kept)[None]).T), tally)
 
@@ -59,8 +60,8 @@ class Moments(NamedTuple):
 
     def solve(self, units: int, penalty: Penalty, intercept: bool, folds: int) -> Solution:
         """The ridge solution for a scalar penalty. `folds` is as in `Summary`."""
-        summary, fixed = lax.stop_gradient((exact_summary(*self), penalty))
-        solution = solve_summary(summary._replace(folds=folds), units, fixed, intercept)
+        summary, fixed = lax.stop_gradient((exact_summary(*self, folds), penalty))
+        solution = solve_summary(summary, len(self.shift) - units, fixed, intercept)
 
         # Centred, the triangle's rows pose the same problem as the data, with no intercept.
         ones, rest = self.triangle[:, 0], self.triangle[:, 1:]
