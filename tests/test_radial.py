@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,8 +43,70 @@ def test_a_row_on_a_centre_has_zero_gradient():
     np.testing.assert_array_equal(jax.jit(jax.jacrev(on_centre))(BLOBS[:1, :2]), 0)
 
 
-def test_a_normalised_network_answers_with_the_nearest_unit_far_away():
-    basis = je.basis.radial_at([0.0, 1.0], 0.1, normalize=True)
+# Each kernel's second and fourth derivatives at its centre, from its Taylor series, if they exist.
+AT_THE_CENTRE = {
+    "gaussian": (-1, 3),
+    "inverse_quadratic": (-2, 24),
+    "inverse_multiquadric": (-1, 9),
+    "multiquadric": (-1, 3),
+    "cubic": (0,),
+    "quintic": (0, 0),
+    "matern32": (-3,),
+    "matern52": (-5 / 3, 25),
+    "wendland": (-20,),
+    jnp.cos: (-1, 1),
+}
+
+
+def along(direction, basis, point, orders):
+    """The features and their derivatives along a line, up to an order."""
+
+    def higher(f):
+        return lambda t: (*f(t), jax.jvp(f, (t,), (1.0,))[1][-1])
+
+    f = lambda t: (je.features(basis, (point + t * direction)[None])[0],)  # noqa: E731
+    for _ in range(orders):
+        f = higher(f)
+    return jax.jit(f)(0.0)
+
+
+@pytest.mark.parametrize("inputs", [2, 4])
+def test_every_derivative_that_exists_at_a_centre_is_right(x64, inputs):
+    centres, direction = MEANS[:2, :inputs], np.full(inputs, inputs**-0.5)
+    basis = je.basis.concat(*(je.basis.radial_at(centres, 2.0, kernel=k) for k in AT_THE_CENTRE))
+    derived = np.array(along(2 * direction, basis, centres[0], 4))[1:, ::2].T
+    for found, even in zip(derived, AT_THE_CENTRE.values(), strict=True):
+        wanted = np.ravel([(0, value) for value in even])
+        np.testing.assert_allclose(found[: len(wanted)], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("r", [1e-7, 0.4])
+def test_derivatives_beside_a_centre_follow_the_closed_forms(x64, r):
+    kernels, s, t = ("matern32", "matern52", "wendland"), 3**0.5 * r, 5**0.5 * r
+    basis = je.basis.concat(*(je.basis.radial_at([0.0], 1.0, kernel=k) for k in kernels))
+    found = along(np.ones(1), basis, np.array([r]), 4)
+    second = (
+        3 * (s - 1) / np.e**s,
+        5 / 3 * (t * t - t - 1) / np.e**t,
+        20 * (1 - r) ** 2 * (4 * r - 1),
+    )
+    fourth = 9 * (s - 3) / np.e**s, 25 / 3 * (t * t - 5 * t + 3) / np.e**t, 480 * r - 360
+    np.testing.assert_allclose([found[2], found[4]], [second, fourth], rtol=1e-6)
+
+
+def test_normalised_units_have_the_right_curvature_at_a_centre(x64):
+    point, kernel = np.zeros(1), {"kernel": "matern52"}
+    plain = je.basis.radial_at([0.0, 1.0], 1.0, **kernel)
+    (f, df, ddf), normalised = along(1, plain, point, 2), replace(plain, normalize=True)
+    share = f / f.sum()
+    slope = (df - share * df.sum()) / f.sum()
+    wanted = (ddf - 2 * slope * df.sum() - share * ddf.sum()) / f.sum()
+    np.testing.assert_allclose(along(1, normalised, point, 2)[2], wanted, rtol=1e-12)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "matern52"])
+def test_a_normalised_network_answers_with_the_nearest_unit_far_away(kernel):
+    basis = je.basis.radial_at([0.0, 1.0], 0.1, kernel=kernel, normalize=True)
     values = je.features(basis, [-1e3, 0.5, 1e3, 1e30])
     np.testing.assert_allclose(values[:3], [[1, 0], [0.5, 0.5], [0, 1]], atol=1e-6)
     assert values[3].sum() == 1
@@ -169,6 +233,6 @@ def test_misuse_is_refused(key, call, message):
 
 def test_the_thin_plate_kernel_is_exact_in_float64(x64):
     q = np.logspace(-100, 100, 999)
-    values, slopes = jax.vmap(jax.value_and_grad(KERNELS["thin_plate_spline"]))(q)
+    values, slopes = jax.vmap(jax.value_and_grad(KERNELS["thin_plate_spline"].value))(q)
     np.testing.assert_allclose(values / q, np.log(q) / 2, rtol=1e-15, atol=3e-16)
     np.testing.assert_allclose(slopes, (np.log(q) + 1) / 2, rtol=1e-14)

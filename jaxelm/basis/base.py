@@ -45,6 +45,15 @@ class Basis(abc.ABC):
         """The linear parts, and any constant beside them, each with its place among the units."""
         return []
 
+    @property
+    def separable(self) -> bool:
+        """Whether `take` can drop some units and leave the others as they were."""
+        return False
+
+    def take(self, units: Array) -> Self:
+        """The `separable` basis with only the units at these indices."""
+        raise TypeError(f"the units of a {type(self).__name__} cannot be dropped one by one.")
+
     def _evaluate(self, x: Inputs) -> Array:
         """The features of rows that may carry more detail than float32 holds."""
         return self(x.value)

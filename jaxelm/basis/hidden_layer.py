@@ -1,8 +1,8 @@
 """The hidden layer of an extreme learning machine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,13 @@ class Neurons(ScaledBasis):
         # The solver reads one unit per row, and XLA transposes more slowly than it multiplies.
         return activate(matmul(self.w.T, z.T) + self.b[:, None]).T
 
+    @property
+    def separable(self) -> bool:
+        return type(self).expand is Neurons.expand
+
+    def take(self, units: Array) -> Self:
+        return replace(self, w=self.w[:, units], b=self.b[units])
+
 
 def random(
     key: Array,
@@ -84,7 +91,8 @@ def random(
     needed = _ARRAYS_HELD * units * (count + 1) * float_type(inputs).itemsize
     checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")
     scaler, varying = scaler_and_varying(inputs, as_weights(weights, rows), standardize)
-    return Neurons(scaler, *_draw(key, varying, scale, units, float_type(inputs)), activation)
+    w, b = _draw(key, varying, scale, units, float_type(inputs))
+    return Neurons(scaler, w, b, activation)
 
 
 def neurons(w: Any, b: Any, *, activation: Activation) -> Neurons:

@@ -11,17 +11,12 @@ from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
+from jaxelm.core.padding import pad_rows
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
 from jaxelm.geometry.distances import gaussian_sums, squared_distances
-from jaxelm.geometry.kernels import (
-    SMOOTH_IN_Q,
-    Kernel,
-    apply_kernel,
-    check_kernel,
-    normalized_kernel,
-)
+from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel, profile
 from jaxelm.geometry.scaling import fit_scaler, row_shares
 from jaxelm.linalg.products import nonzero
 
@@ -59,13 +54,20 @@ class Radial(ScaledBasis):
         return jax.jvp(self.scaler.invert, (self.locations,), (widths,))[1]
 
     def expand(self, z: Array) -> Array:
-        smooth = isinstance(self.kernel, str) and self.kernel in SMOOTH_IN_Q
-        q = squared_distances(z, self.locations, self.log_widths, exact=not smooth)
-        return (normalized_kernel if self.normalize else apply_kernel)(self.kernel, q)
+        q = squared_distances(z, self.locations, self.log_widths, exact=profile(self.kernel).cusp)
+        return apply_kernel(self.kernel, q, self.normalize)
+
+    @property
+    def separable(self) -> bool:
+        # A subclass may have other features.
+        return not self.normalize and type(self).expand is Radial.expand
+
+    def take(self, units: Array) -> Self:
+        log_widths = self.log_widths[units] if len(self.log_widths) > 1 else self.log_widths
+        return replace(self, locations=self.locations[units], log_widths=log_widths)
 
     def weighted_sum(self, x: Inputs, coef: Array) -> Array:
-        # A subclass may have other features.
-        if self.kernel != "gaussian" or self.normalize or type(self).expand is not Radial.expand:
+        if self.kernel != "gaussian" or not self.separable:
             return super().weighted_sum(x, coef)
         return gaussian_sums(self.scaler(x), self.locations, self.log_widths, coef)
 
@@ -110,8 +112,7 @@ def radial(
     checks.memory(f"Fitting {units:,} radial units", needed, max_bytes, "Use fewer units")
     return _on_clusters(
         checks.random_key(key),
-        inputs,
-        as_weights(weights, len(inputs.value)),
+        *pad_rows(inputs, as_weights(weights, len(inputs.value))),
         None if width is None else checks.scalar("width", checks.positive("width", width)),
         units=units,
         kernel=check_kernel(kernel),

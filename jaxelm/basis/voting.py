@@ -12,7 +12,7 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs
 from jaxelm.geometry.distances import squared_distances
-from jaxelm.geometry.kernels import normalized_kernel
+from jaxelm.geometry.kernels import apply_kernel
 from jaxelm.linalg.products import matmul
 
 
@@ -28,7 +28,7 @@ class Nearest(Radial):
         q = squared_distances(z, self.locations, self.log_widths, exact=True)
         closeness, which = lax.top_k(-q, self.k)
         kernel = jnp.ones_like if self.equally else self.kernel
-        shares = normalized_kernel(kernel, -closeness)
+        shares = apply_kernel(kernel, -closeness, normalize=True)
         return jnp.put_along_axis(jnp.zeros_like(q), which, shares, axis=1, inplace=False)
 
 

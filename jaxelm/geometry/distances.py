@@ -82,9 +82,9 @@ def _factors(z: Array, centers: Array, sharpness: Array) -> tuple[Array, Array]:
     """One matrix for the rows and one for the units, whose product is `q`."""
     precision = jnp.broadcast_to(jnp.square(sharpness), (len(centers), sharpness.shape[1]))
     squares = z * z if precision.shape[1] > 1 else (z * z).sum(axis=1, keepdims=True)
-    pull = precision * centers
+    weighted = precision * centers
     of_rows = [z, squares, jnp.ones_like(z[:, :1])]
-    of_units = [-2 * pull, precision, (pull * centers).sum(axis=1, keepdims=True)]
+    of_units = [-2 * weighted, precision, (weighted * centers).sum(axis=1, keepdims=True)]
     return jnp.concatenate(of_rows, axis=1), jnp.concatenate(of_units, axis=1)
 
 

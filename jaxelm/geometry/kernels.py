@@ -1,17 +1,44 @@
-"""Radial profiles, each a function of `q`, the squared distance in widths."""
+"""Radial profiles, each a function of `q`, the squared distance in widths.
+
+The root of `q` has no derivative at a unit's centre, though the profile may have several. So a
+profile that takes the root states its own slope in `q`.
+"""
 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxelm.core import checks
 from jaxelm.linalg.products import nonzero, safe_sqrt
 
 Kernel = str | Callable[[Array], Array]
+
+
+class Profile(NamedTuple):
+    """What the library knows of a kernel.
+
+    Attributes:
+        value: of `q`.
+        underflows: whether it decays exponentially. `value` then takes a second `q`, at which it
+            lifts the exponential to one.
+        cusp: whether its slope in `q` is infinite at zero, which magnifies rounding there.
+        degree: the least degree of polynomial that makes its interpolation matrix definite. It is
+            −1 for the kernels that fall with distance.
+        most_inputs: with more inputs than this, the matrix need not be definite.
+        gaps: an interpolant's default width, in gaps between rows; `None` if width has no effect.
+    """
+
+    value: Callable[..., Array]
+    underflows: bool = False
+    cusp: bool = False
+    degree: int = -1
+    most_inputs: float = math.inf
+    gaps: int | None = 2
 
 
 def _log(q: Array) -> Array:
@@ -24,61 +51,86 @@ def _log(q: Array) -> Array:
     return 2 * s * half + (exponent.astype(q.dtype) - 0.5) * math.log(2)
 
 
-def _matern32(q: Array) -> Array:
-    r = safe_sqrt(3 * q)
-    return (1 + r) * jnp.exp(-r)
+def _matern(order: int) -> Callable[..., Array]:
+    """Matérn's kernel of smoothness `order / 2`."""
+    shape = _bessel if order > 1 else _bessel.fun
+    return lambda q, at=0.0: shape(order, order * q, jnp.sqrt(order * at))
 
 
-def _matern52(q: Array) -> Array:
-    r = safe_sqrt(5 * q)
-    return (1 + r + r * r / 3) * jnp.exp(-r)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _bessel(order: int, square: Array, lift: Array) -> Array:
+    r = safe_sqrt(square)
+    return sum([r, square / 3][: order // 2], 1.0) * jnp.exp(lift - r)
 
 
+@_bessel.defjvp
+def _bessel_jvp(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    rougher = (_bessel if order > 3 else _bessel.fun)(order - 2, *primals)
+    return _bessel(order, *primals), rougher * tangents[0] / (4 - 2 * order)
+
+
+def _wendland_gap(q: Array) -> Array:
+    return jnp.where(q >= 1, 0, 1 - safe_sqrt(q))
+
+
+@jax.custom_jvp
 def _wendland(q: Array) -> Array:
-    r = jnp.minimum(safe_sqrt(q), 1)
-    return (1 - r) ** 4 * (4 * r + 1)
+    return _wendland_gap(q) ** 4 * (5 - 4 * _wendland_gap(q))
 
+
+_wendland.defjvps(lambda change, _, q: -10 * _wendland_gap(q) ** 3 * change)
 
 # The signs are SciPy's, which make each kernel (conditionally) positive definite.
-KERNELS: dict[str, Callable[[Array], Array]] = {
-    "gaussian": lambda q: jnp.exp(-q / 2),
-    "inverse_quadratic": lambda q: 1 / (1 + q),
-    "inverse_multiquadric": lambda q: 1 / jnp.sqrt(1 + q),
-    "multiquadric": lambda q: -jnp.sqrt(1 + q),
-    "linear": lambda q: -safe_sqrt(q),
-    "thin_plate_spline": lambda q: q * _log(nonzero(q)) / 2,
-    "cubic": lambda q: q * safe_sqrt(q),
-    "quintic": lambda q: -q * q * safe_sqrt(q),
-    "matern12": lambda q: jnp.exp(-safe_sqrt(q)),
-    "matern32": _matern32,
-    "matern52": _matern52,
-    "wendland": _wendland,
+KERNELS: dict[str, Profile] = {
+    "gaussian": Profile(lambda q, at=0.0: jnp.exp((at - q) / 2), underflows=True, gaps=1),
+    "inverse_quadratic": Profile(lambda q: 1 / (1 + q)),
+    "inverse_multiquadric": Profile(lambda q: 1 / jnp.sqrt(1 + q)),
+    "multiquadric": Profile(lambda q: -jnp.sqrt(1 + q), degree=0),
+    "linear": Profile(lambda q: -safe_sqrt(q), cusp=True, degree=0, gaps=None),
+    "thin_plate_spline": Profile(lambda q: q * _log(nonzero(q)) / 2, degree=1, gaps=None),
+    "cubic": Profile(lambda q: q * safe_sqrt(q), degree=1, gaps=None),
+    "quintic": Profile(lambda q: -q * q * safe_sqrt(q), degree=2, gaps=None),
+    "matern12": Profile(_matern(1), underflows=True, cusp=True),
+    "matern32": Profile(_matern(3), underflows=True),
+    "matern52": Profile(_matern(5), underflows=True),
+    "wendland": Profile(_wendland, most_inputs=3, gaps=8),
 }
 
-# These underflow a few widths out, so they are normalised from their logarithms.
-_LOGARITHMS: dict[str, Callable[[Array], Array]] = {
-    "gaussian": lambda q: -q / 2,
-    "matern12": lambda q: -safe_sqrt(q),
-    "matern32": lambda q: jnp.log1p(safe_sqrt(3 * q)) - safe_sqrt(3 * q),
-    "matern52": lambda q: jnp.log1p(safe_sqrt(5 * q) + 5 * q / 3) - safe_sqrt(5 * q),
-}
 
-# These have a finite slope in q at zero, so they do not magnify rounding in a small distance.
-SMOOTH_IN_Q = frozenset(KERNELS) - {"linear", "matern12"}
+def profile(kernel: Kernel) -> Profile:
+    """The facts of a kernel. The caller's own takes the distance in widths, not its square."""
+    if isinstance(kernel, str):
+        return KERNELS[kernel]
+    return Profile(lambda q: kernel(safe_sqrt(q)) + _at_center(kernel, q), cusp=True, most_inputs=0)
 
 
-def apply_kernel(kernel: Kernel, q: Array) -> Array:
-    """The kernel's value. The caller's own kernel takes the distance in widths, not its square."""
-    if kernel != "gaussian":
-        q = jnp.maximum(q, 0)  # Rounding can leave it just below zero, where roots fail.
-    return KERNELS[kernel](q) if isinstance(kernel, str) else kernel(safe_sqrt(q))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _at_center(kernel: Callable[[Array], Array], q: Array) -> Array:
+    """Zero, with the derivatives that the kernel's Taylor series gives it where `q` is zero."""
+    return jnp.zeros_like(q)
 
 
-def normalized_kernel(kernel: Kernel, q: Array) -> Array:
-    """The kernel's values over their sum in each row; zeros in a row that no unit reaches."""
-    if isinstance(kernel, str) and kernel in _LOGARITHMS:
-        return jax.nn.softmax(_LOGARITHMS[kernel](jnp.maximum(q, 0)), axis=1)
-    values = apply_kernel(kernel, q)
+@_at_center.defjvp
+def _at_center_jvp(kernel: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def twice_derived(f: Any) -> Any:
+        return jax.jacfwd(jax.jacfwd(f))
+
+    (q,), curvature = primals, twice_derived(lambda r: kernel(r[None, None])[0, 0])
+    terms = (f(jnp.zeros((), q.dtype)) for f in (curvature, twice_derived(curvature)))
+    second, fourth = (jnp.where(jnp.isfinite(term), term, 0) for term in terms)
+    return _at_center(kernel, q), jnp.where(q == 0, second / 2 + fourth / 12 * q, 0) * tangents[0]
+
+
+def apply_kernel(kernel: Kernel, q: Array, normalize: bool = False) -> Array:
+    """The kernel's values, or their shares of each row's sum: zeros, where no unit reaches."""
+    facts = profile(kernel)
+    if normalize or kernel != "gaussian":
+        # Rounding can leave it just below zero, where roots fail. A maximum would cut the slope.
+        q = q - lax.stop_gradient(jnp.minimum(q, 0))
+    if not normalize:
+        return facts.value(q)
+    nearest = [lax.stop_gradient(q).min(axis=1, keepdims=True)] if facts.underflows else []
+    values = facts.value(q, *nearest)
     return values / nonzero(values.sum(axis=1, keepdims=True))
 
 

@@ -24,7 +24,8 @@ from jaxelm.linalg.system import prepare
 
 METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 
-_MOST_PASSES = 3
+# One or two repair a sketch. After one that missed a narrow unit, each gains four digits.
+_MOST_PASSES = 6
 _SMALL_WORK = 2**28
 
 

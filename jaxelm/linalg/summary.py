@@ -116,9 +116,9 @@ def by_span(problem: Problem, centre: bool) -> Summary:
     directions, reduced = jnp.linalg.qr(columns[order])
     directions = directions[jnp.argsort(order)]
     peak = nonzero(both.max())
-    sizes = peak * jnp.sqrt(matmul((both / peak) ** 2, directions**2))
+    own, given = peak * jnp.sqrt(matmul((both / peak) ** 2, directions**2))
     # A direction that only padding adds holds exact zeros, and so no rounding.
-    sizes = sizes[0], jnp.where((reduced == 0).all(axis=1), 0, sizes[1])
+    sizes = own, jnp.where((reduced == 0).all(axis=1), 0, given)
     rows = jnp.concatenate([ones * centre, reduced, targets]).T
     shifts = jnp.concatenate([jnp.zeros_like(roots), shift[units:]])
     summary = exact_summary(shifts, triangulate(rows), tally_weights(problem.weights))

@@ -17,24 +17,12 @@ from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.geometry.distances import squared_distances
-from jaxelm.geometry.kernels import Kernel, check_kernel
+from jaxelm.geometry.kernels import Kernel, check_kernel, profile
 from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import matmul, nonzero, norm
 from jaxelm.linalg.saddle import solve_saddle
 from jaxelm.model import Model
 
-# Without smoothing, the width of these kernels does not change the interpolant.
-_SCALE_FREE = {"linear", "thin_plate_spline", "cubic", "quintic"}
-_LEAST_DEGREE: dict[Kernel, int] = {
-    "multiquadric": 0,
-    "linear": 0,
-    "thin_plate_spline": 1,
-    "cubic": 1,
-    "quintic": 2,
-}
-# Default widths, in gaps between neighbouring rows.
-_GAPS: dict[Kernel, int] = {"gaussian": 1, "wendland": 8}
-_OTHER_GAPS = 2
 _PROBES = 256
 
 
@@ -84,7 +72,7 @@ def interpolate(
     data, kernel = as_data(x, y), check_kernel(kernel)
     rows, inputs = data.x.value.shape
     if degree is None:
-        degree = _LEAST_DEGREE.get(kernel, 0)
+        degree = max(profile(kernel).degree, 0)
     degree = checks.size("degree", degree, least=-1)
     if width is not None:
         width = checks.positive("width", width)
@@ -130,7 +118,7 @@ def _interpolate(
         side,
         first == jnp.arange(count),
         (means, jnp.zeros((side.shape[1], y.shape[1]), dtype)),
-        _is_definite(kernel, degree, x.value.shape[1]),
+        degree >= profile(kernel).degree and x.value.shape[1] <= profile(kernel).most_inputs,
     )
 
     extent = nonzero(jnp.maximum(y.max(0), origin) - jnp.minimum(y.min(0), origin))
@@ -153,12 +141,6 @@ def _interpolate(
     return model, InterpolationInfo(status, error)
 
 
-def _is_definite(kernel: Kernel, degree: int, inputs: int) -> bool:
-    """Whether theory makes the kernel matrix positive definite under the side conditions."""
-    known = isinstance(kernel, str) and (kernel != "wendland" or inputs <= 3)
-    return known and degree >= _LEAST_DEGREE.get(kernel, -1)
-
-
 def _between_rows(basis: Basis, x: Inputs, c: Array, d: Array) -> Array:
     """A network's values halfway between rows, where a tiny residual can hide a large error."""
     stride = -(-len(c) // _PROBES)
@@ -167,14 +149,14 @@ def _between_rows(basis: Basis, x: Inputs, c: Array, d: Array) -> Array:
 
 
 def _natural_widths(x: Inputs, kernel: Kernel) -> Array:
-    scaler = fit_scaler(x)
-    if kernel in _SCALE_FREE:
+    scaler, gaps = fit_scaler(x), profile(kernel).gaps
+    if gaps is None:
         return scaler.scale
     z = scaler(x)
     q = squared_distances(z, z, jnp.zeros((1, 1), z.dtype), exact=True)
     q = jnp.where(q > 0, q, jnp.inf).min(axis=1)
     gap = jnp.sqrt(jnp.where(q < jnp.inf, q, 1)).mean()
-    return scaler.scale * gap * _GAPS.get(kernel, _OTHER_GAPS)
+    return scaler.scale * gap * gaps
 
 
 def _first_equal(z: Array) -> Array:

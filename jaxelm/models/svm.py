@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.base import evaluate
-from jaxelm.basis.radial_units import Radial, radial_at
+from jaxelm.basis.radial_units import radial_at
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.stages import compiled
@@ -85,19 +85,17 @@ def keep_support_vectors(model: Model) -> Model:
     Predictions stay the same. The shapes depend on values, so this cannot be transformed.
     """
     basis = check_model(model).basis
-    if type(basis) is not Radial or basis.normalize:
+    if not basis.separable:
         raise TypeError(
             f"model's basis is a {type(basis).__name__}; expected radial units alone, not "
             "normalised, as from fit_svm."
         )
     if checks.is_traced(model):
         raise TypeError("model is traced; expected values. Call this outside jit, vmap and grad.")
-    coef, locations, log_widths = jax.device_get((model.coef, basis.locations, basis.log_widths))
+    basis, coef = jax.device_get((basis, model.coef))
     keep: Any = np.reshape(coef, (len(coef), -1)).any(axis=1)
     keep[0] |= not keep.any()  # A basis needs one unit.
-    log_widths = log_widths[keep] if len(log_widths) > 1 else log_widths
-    coef, locations, log_widths = jax.device_put((coef[keep], locations[keep], log_widths))
-    basis = replace(basis, locations=locations, log_widths=log_widths)
+    basis, coef = jax.device_put((basis.take(keep.nonzero()[0]), coef[keep]))
     return replace(model, basis=basis, coef=coef)
 
 

@@ -20,8 +20,7 @@ from jaxelm.geometry.scaling import scaler_and_varying
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.model import Model
 
-_GROWING = {"multiquadric", "linear", "thin_plate_spline", "cubic", "quintic"}
-_SIMILARITIES = [name for name in KERNELS if name not in _GROWING]
+_SIMILARITIES = [name for name, facts in KERNELS.items() if facts.degree < 0]
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,6 @@
 """How many units are needed, and which."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,8 +10,6 @@ from jax import Array, lax
 
 from jaxelm.basis.base import Basis, count_units
 from jaxelm.basis.combined import Concat, parts_of
-from jaxelm.basis.hidden_layer import Neurons
-from jaxelm.basis.radial_units import Radial
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.stages import compiled
@@ -99,7 +97,7 @@ def prune(
             The other arguments are as in `fit`.
     """
     data, penalty = _check(basis, as_data(x, y, weights, classes), alpha, max_bytes)
-    found = [i for i, part in enumerate(parts_of(basis)) if _can_drop_units(part)]
+    found = [i for i, part in enumerate(parts_of(basis)) if part.separable]
     if len(found) != 1:
         raise TypeError(
             f"the basis has {len(found)} parts whose units can be dropped; expected one, from "
@@ -121,17 +119,6 @@ def _check(basis: Basis, data: Data, alpha: Any, max_bytes: int) -> tuple[Data, 
 def _summarise(problem: Problem, intercept: bool) -> Summary:
     """A summary that is all triangle, in the basis's own columns even if the rows are few."""
     return summarise(problem, choose_route(problem, "whole", even_penalty=False), intercept)
-
-
-def _can_drop_units(part: Basis) -> bool:
-    return type(part) is Neurons or (type(part) is Radial and not part.normalize)
-
-
-def _keep(part: Any, kept: Array) -> Basis:
-    if isinstance(part, Neurons):
-        return replace(part, w=part.w[:, kept], b=part.b[kept])
-    log_widths = part.log_widths[kept] if len(part.log_widths) > 1 else part.log_widths
-    return replace(part, locations=part.locations[kept], log_widths=log_widths)
 
 
 @compiled("intercept")
@@ -163,7 +150,7 @@ def _prune(
     forced = np.repeat(np.arange(len(parts)) != index, sizes)
     system = prepare(summary, outputs, intercept)
     order = _select_forward(system, alpha, int(forced.sum()) + units, jnp.asarray(forced))
-    parts[index] = _keep(parts[index], order[-units:] - sum(sizes[:index]))
+    parts[index] = parts[index].take(order[-units:] - sum(sizes[:index]))
     return Concat(tuple(parts)) if isinstance(basis, Concat) else parts[0]
 
 
