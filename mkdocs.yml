@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - Getting started: index.md
   - Which method: choosing.md
+  - Tables: tables.md
   - Training: training.md
   - Sweeps and gradients: sweeps.md
   - Precision and statuses: precision.md

@@ -2,66 +2,96 @@
 
 After `fit`, `model_` is the jaxelm model and `info_` its report. A flagged fit warns.
 As everywhere in scikit-learn, the training inputs set the precision: float32 stays float32, which
-is faster, and all else becomes float64. JAX's x64 switch is left as it was found.
+is faster, and all else becomes float64, as do targets that float32 would blur. JAX's x64 switch is
+left as it was found.
 """
 
+import copy
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    MultiOutputMixin,
+    RegressorMixin,
+    is_regressor,
+)
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxelm.basis.hidden_layer import Activation
+from jaxelm.core import checks
 from jaxelm.core.data import as_weights
 from jaxelm.core.status import Status
 from jaxelm.model import predict, predict_label, predict_proba
 from jaxelm.models.elm import fit_elm
 from jaxelm.models.rbf import fit_rbf
+from jaxelm.table.cells import is_frame
+from jaxelm.table.learning import from_table
 from jaxelm.weighting import weigh_classes
 
 __all__ = ["ELMClassifier", "ELMRegressor", "RBFClassifier", "RBFRegressor"]
 
 _FLOATS = (np.float64, np.float32)
+_NO_NUMBERS = (str, bytes, np.datetime64, np.timedelta64)
 
 
 class _Network(BaseEstimator):
     """Passes its parameters by name to `_recipe`."""
 
     _recipe: Any
+    _targets: Any
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, **data: Any) -> Self:
-        options = self.get_params(deep=False)
-        options.pop("class_weight", None)
-        key = jax.random.key(check_random_state(options.pop("random_state")).randint(2**31 - 1))
-        with jax.enable_x64(x.dtype == np.float64):
-            # Kept in NumPy, since JAX would round float64 when it unpickles.
-            self.model_, self.info_ = jax.device_get(
-                type(self)._recipe(key, x, y, **data, **options)
-            )
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fits an array or a data frame. If this raises, the estimator stays as it was."""
+        draft = copy.copy(self)
+        draft._fit(X, y, sample_weight)
+        self.__dict__ = draft.__dict__
         if not self.info_.ok:
             status = Status(int(self.info_.status)).name
             message = f"The fit was flagged {status}: see jaxelm.Status."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
+
+    def _fit(self, x: Any, y: Any, sample_weight: Any) -> None:
+        regression = is_regressor(self)
+        y = _numbers("y", y) if regression or np.ma.is_masked(y) else y
+        y = validate_data(self, y=y, multi_output=regression)
+        x = validate_data(self, x, skip_check_array=True) if is_frame(x) else self._array(x, True)
+        check_consistent_length(x, y)
+        y, weights, classes = self._targets(y, _row_weights(sample_weight, len(y)))
+        options = self.get_params(deep=False)
+        options.pop("class_weight", None)
+        key = jax.random.key(check_random_state(options.pop("random_state")).randint(2**31 - 1))
+        with jax.enable_x64():
+            x, y, classes, encoder, _ = from_table(x, y, weights, classes)
+        x = x if _fits_float32(y) else x.astype(np.float64)
+        with jax.enable_x64(x.dtype == np.float64):
+            y = y if classes else y.astype(x.dtype)
+            model, info = type(self)._recipe(key, x, y, weights=weights, classes=classes, **options)
+        # Kept in NumPy, since JAX would round float64 when it unpickles.
+        self.model_, self.info_ = jax.device_get((replace(model, encoder=encoder), info))
+
+    def _array(self, x: Any, reset: bool) -> np.ndarray:
+        return validate_data(self, _numbers("X", x), reset=reset, dtype=_FLOATS)
 
     def _apply(self, function: Any, x: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
-        x = validate_data(self, x, reset=False, dtype=_FLOATS)
+        x = x if self.model_.encoder and is_frame(x) else self._array(x, False)
         with jax.enable_x64(self.model_.coef.dtype == np.float64):
             return np.array(function(self.model_, x))
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, _Network):
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fits raw inputs to one or several raw targets."""
-        x, y = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
-        return self._fit(x, y, weights=_row_weights(sample_weight, len(x)))
+    def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[Any, Any, None]:
+        return y.astype(np.float64), weights, None
 
     def predict(self, X: Any) -> np.ndarray:
         """Values in the form of the training targets."""
@@ -71,19 +101,16 @@ class _Regressor(MultiOutputMixin, RegressorMixin, _Network):
 class _Classifier(ClassifierMixin, _Network):
     class_weight: Any
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fits raw inputs to labels of any kind."""
-        x, y = validate_data(self, X, y, dtype=_FLOATS)
+    def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[Any, Any, int]:
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        weights = _row_weights(sample_weight, len(x))
         if self.class_weight == "balanced":
             with jax.enable_x64():
                 weights = np.asarray(weigh_classes(labels, len(self.classes_), weights=weights))
         else:
             factors = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
             weights = weights * factors[labels]
-        return self._fit(x, labels, weights=weights, classes=len(self.classes_))
+        return labels, weights, len(self.classes_)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest of `classes_` for each row."""
@@ -97,9 +124,27 @@ class _Classifier(ClassifierMixin, _Network):
         return self._apply(predict_proba, X)
 
 
+def _numbers(name: str, value: Any) -> Any:
+    """`value`, unless scikit-learn would turn its text, dates or masked entries into numbers."""
+    array = np.asarray(value)
+    kinds = set(map(type, array.flat)) if array.dtype == object else {array.dtype.type}
+    if any(issubclass(kind, _NO_NUMBERS) for kind in kinds):
+        raise TypeError(
+            f"{name} holds text, dates or durations; expected numbers. Convert it"
+            f"{', or fit on a data frame' * (name == 'X')}."
+        )
+    return checks.as_array(name, value) if np.ma.is_masked(value) else value
+
+
+def _fits_float32(y: np.ndarray) -> bool:
+    """Whether rounding to float32 keeps the targets to a thousandth of their spread."""
+    with np.errstate(over="ignore"):
+        return bool((np.abs(y - y.astype(np.float32)) <= 1e-3 * y.std(axis=0)).all())
+
+
 def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
     # Ones in place of None, so that a weighted fit compiles nothing new.
-    given = 1.0 if sample_weight is None else sample_weight
+    given = 1.0 if sample_weight is None else _numbers("sample_weight", sample_weight)
     given = np.full(rows, given) if np.isscalar(given) else given
     weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     return as_weights(weights, rows)

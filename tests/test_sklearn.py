@@ -64,6 +64,63 @@ def test_a_grid_search_tunes_a_pipeline_on_a_data_frame(rng):
     assert search.best_score_ > 0.99
 
 
+def test_a_frame_is_matched_by_name_and_survives_pickling(rng):
+    frame = pd.DataFrame({"a": rng.uniform(size=12), "zip": ["02139", "10_001", "2139"] * 4})
+    frame.loc[0, "a"], y = np.nan, [3.0, -1, 7] * 4
+    estimator = ELMRegressor(8, alpha=1e-9, random_state=0).fit(frame, y)
+    assert list(estimator.feature_names_in_) == ["a", "zip"] and estimator.n_features_in_ == 2
+    new = frame.assign(extra=1)[["zip", "extra", "a"]]
+    predicted = pickle.loads(pickle.dumps(estimator)).predict(new)
+    np.testing.assert_array_equal(predicted, estimator.predict(frame))
+    np.testing.assert_allclose(predicted, y, atol=0.3)
+    with pytest.raises(ValueError, match="lacks the column 'zip'"):
+        estimator.predict(frame[["a"]])
+
+
+def test_dates_mean_the_same_in_any_unit():
+    days = pd.DataFrame({"day": np.datetime64("2024-01-01", "ns") + np.arange(12) * 3600 * 10**9})
+    estimator = ELMRegressor(8, random_state=0).fit(days, np.arange(12))
+    np.testing.assert_allclose(estimator.predict(days.astype("M8[s]")), np.arange(12), atol=0.1)
+
+
+def test_targets_far_from_zero_keep_their_detail():
+    predicted = ELMRegressor(8, random_state=0).fit(np.float32(X), 1e9 + X[:, 0]).predict(X)
+    np.testing.assert_allclose(predicted - 1e9, X[:, 0], atol=0.01)
+
+
+HIDDEN = np.ma.array(np.arange(12.0), mask=np.arange(12) == 3)
+NO_NUMBERS = {
+    "masked": HIDDEN,
+    "dates": np.arange(12).astype("M8[s]"),
+    "durations": np.arange(12).astype("m8[s]"),
+    "text": np.arange(12).astype(str),
+    "objects": np.arange(12).astype(str).astype(object),
+}
+
+
+@pytest.mark.parametrize("kind", NO_NUMBERS)
+def test_what_is_no_number_is_refused_wherever_it_comes(kind):
+    odd, y = NO_NUMBERS[kind], X[:, 0]
+    fitted = ELMRegressor(8).fit(X, y)
+    calls = {
+        "X": [lambda: fitted.fit(odd[:, None], y), lambda: fitted.predict(odd[:, None])],
+        "y": [lambda: fitted.fit(X, odd), lambda: ELMClassifier(8).fit(X, HIDDEN)],
+        "sample_weight": [lambda: fitted.fit(X, y, odd)],
+    }
+    for name, each in calls.items():
+        for call in each:
+            with pytest.raises((TypeError, ValueError), match=f"^{name} (has masked|holds text)"):
+                call()
+
+
+def test_a_failed_refit_changes_nothing():
+    y = np.repeat(["a", "b", "c"], 4)
+    estimator = ELMClassifier(8, alpha=1e-3, random_state=0).fit(X, y)
+    with pytest.raises(ValueError, match="alpha"):
+        estimator.set_params(alpha=-1).fit(np.c_[X, X], np.repeat(["x", "y", "z"], 4))
+    np.testing.assert_array_equal(estimator.predict(X), y)
+
+
 def test_float32_stays_float32_and_a_flagged_fit_warns():
     x = X.astype(np.float32)
     estimator = ELMRegressor(8, alpha=1e-30, scale=0.01, random_state=0)

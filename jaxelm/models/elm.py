@@ -8,7 +8,6 @@ from jax import Array
 from jaxelm.basis.hidden_layer import Activation, random
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs
-from jaxelm.core.transforms import float_type
 from jaxelm.model import Model
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.least_squares import FitInfo
@@ -35,10 +34,10 @@ def fit_elm(
     `activation` and `scale` go to `basis.random`, and the other options to `fit`.
     """
     x, y, classes, encoder, labels = from_table(x, y, weights, classes)
-    x, units = as_inputs(x), checks.size("units", units)
-    needed = 4 * units * (x.value.shape[1] + 1) * float_type(x).itemsize
-    checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")
-    basis = random(key, x, units, activation=activation, scale=scale, weights=weights)
+    x = as_inputs(x)
+    basis = random(
+        key, x, units, activation=activation, scale=scale, weights=weights, max_bytes=max_bytes
+    )
     model, info = fit(
         basis,
         x,

@@ -20,7 +20,7 @@ from jaxelm.linalg.products import nonzero, norm
 from jaxelm.linalg.rank import with_null_space
 from jaxelm.linalg.solution import Inverse, Penalty, Solution
 from jaxelm.linalg.solver import solve
-from jaxelm.model import Model, check_model
+from jaxelm.model import Model, encoded, encoded_for_training
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo, check_penalty
 
@@ -48,7 +48,7 @@ class Posterior:
 
 
 def fit_posterior(
-    basis: Basis,
+    basis: Basis | Model,
     x: Any,
     y: Any,
     *,
@@ -60,7 +60,8 @@ def fit_posterior(
 ) -> tuple[Posterior, FitInfo]:
     """`fit`, read as Bayesian linear regression with a flat prior on the intercept.
 
-    For a model that is already fitted, pass `model.basis` and `alpha=info.alpha`.
+    For a model that is already fitted, pass `model.basis` and `alpha=info.alpha`. Pass the model
+    itself to keep its encoder: `x` may then be a frame, here and in `predict_std`.
 
     Args:
         alpha: one penalty for all outputs; `None` chooses it as `fit` does.
@@ -70,6 +71,10 @@ def fit_posterior(
         weights: `(rows,)`. A row's noise has the variance `noise² / weight`.
             The other arguments are as in `fit`.
     """
+    encoder = None
+    if isinstance(basis, Model):
+        _, x, y = encoded_for_training(basis, x, y, weights)
+        encoder, basis = basis.encoder, basis.basis
     data = as_data(x, y, weights)
     penalty = check_fit(basis, data, check_penalty(alpha, None, 0, ()).alpha, None, max_bytes)
     noise = None if noise is None else checks.non_negative("noise", noise)
@@ -78,7 +83,10 @@ def fit_posterior(
             f"noise has shape {noise.shape}; expected one number, or one per output, "
             f"{data.output_shape}."
         )
-    return _fit_posterior(basis, data, penalty, noise, checks.flag("intercept", intercept))
+    posterior, info = _fit_posterior(
+        basis, data, penalty, noise, checks.flag("intercept", intercept)
+    )
+    return replace(posterior, model=replace(posterior.model, encoder=encoder)), info
 
 
 def predict_std(
@@ -100,7 +108,9 @@ def predict_std(
             f"posterior is a {type(posterior).__name__}; expected the first result of "
             "fit_posterior(model.basis, x, y, alpha=info.alpha)."
         )
-    basis, inputs = check_model(posterior.model).basis, as_inputs(x, allow_empty=True)
+    model, x, _ = encoded(posterior.model, x)
+    posterior, basis = replace(posterior, model=model), model.basis
+    inputs = as_inputs(x, allow_empty=True)
     weights = as_weights(weights, len(inputs.value), allow_all_zero=True)
     shared, chunk = (
         (posterior, checks.flag("with_noise", with_noise)),

@@ -39,9 +39,14 @@ def as_columns(x: Any) -> dict[str, Any] | None:
         return {str(series.name or "x"): series}
     if nw.dependencies.is_polars_lazyframe(x):
         raise TypeError("x is a lazy frame; expected its rows. Call its collect() first.")
-    if not nw.dependencies.is_into_dataframe(x):
+    if not is_frame(x):
         return None
     return {str(s.name): s for s in nw.from_native(x, eager_only=True).iter_columns()}
+
+
+def is_frame(x: Any) -> bool:
+    """Whether `x` is a table of one of the frame libraries."""
+    return nw.dependencies.is_into_dataframe(x) or nw.dependencies.is_polars_lazyframe(x)
 
 
 def is_series(x: Any) -> bool:

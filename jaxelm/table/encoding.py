@@ -12,7 +12,7 @@ from jax import lax
 from jaxelm.basis.base import STATIC
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs
-from jaxelm.table.cells import Cells, as_columns, is_series, repeats_a_name
+from jaxelm.table.cells import Cells, as_columns, is_frame, is_series, repeats_a_name
 from jaxelm.table.columns import LOOKED_UP, Column, Feature, compute, read_as
 
 
@@ -102,7 +102,7 @@ def encode_inputs(encoder: Encoder | None, x: Any) -> Any:
 
 def is_table(x: Any) -> bool:
     """Whether `x` is a frame or a series."""
-    return repeats_a_name(x) or as_columns(x) is not None
+    return is_frame(x) or is_series(x)
 
 
 def frame_columns(frame: Any) -> dict[str, Any]:

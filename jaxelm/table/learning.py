@@ -1,5 +1,7 @@
 """Choosing the features of each column, and learning their numbers."""
 
+import re
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,7 @@ _LEAST_SHARE, _LEAST_ROWS = 0.01, 30
 _MOST_TARGETS = 8
 # A column is an identifier if less than this share of its rows repeat a level.
 _LEAST_REPEATS = 0.1
+_DECIMAL = re.compile(r"\W*\d[\d,]*[.,]\d+\W*")
 
 
 class Target(NamedTuple):
@@ -146,6 +149,12 @@ def _plan_levels(
         return Column(name, cells.kind, levels), [Feature(name, "level", each) for each in shown]
     kept = np.flatnonzero(counts > 1)
     if counts[kept].sum() < _LEAST_REPEATS * counts.sum():
+        if np.mean([bool(_DECIMAL.fullmatch(level)) for level in cells.levels[::7]]) > 0.5:
+            warnings.warn(
+                f"Column {name!r} holds numbers written as text, such as {cells.levels[0]!r}, and "
+                "is left out as an identifier. Convert it to use it.",
+                stacklevel=2,
+            )
         return Column(name, "identifier"), []
     features = [Feature(name, "effect", each) for each in _target_names(name, target, weights)]
     common = kept[counts[kept] >= max(_LEAST_SHARE * counts.sum(), _LEAST_ROWS) * bool(features)]
