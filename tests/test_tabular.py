@@ -93,12 +93,32 @@ def test_unclear_forms_name_their_cause(read, form):
         read(*arguments)
 
 
-def test_missing_cells_are_filled_from_the_training_rows_and_marked(read, capsys):
+def test_missing_cells_stay_missing_and_a_missing_target_drops_its_row(read, capsys):
     table = read(CLEAN.replace("120,", "NA,").replace("None", "").replace(",1250", ","))
     assert "Left out 1 rows with a missing target" in capsys.readouterr().out
-    x = script["encode"](table[["district", "area"]], train=[0, 1, 2])
-    expected = [[36.5, 1, 0, 0], [56.875, 0, 1, 1], [77.25, 0, 0, 0], [-3.5, 0, 1, 0]]
-    np.testing.assert_array_equal(x[:4], expected)
+    assert np.argwhere(table.isna()).tolist() == [[1, 1], [2, 0]]
+
+
+def with_column(cells):
+    return "".join(
+        f'{row},"{cell}"\n' for row, cell in zip(CLEAN.split("\n"), ["c", *cells], strict=False)
+    )
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y", "%d %b %Y", "%b %d, %Y"])
+def test_dates_are_read_in_either_order(read, form):
+    dates = pd.date_range("2024-03-04", periods=6, freq="5D", tz="UTC")
+    assert read(with_column(dates.strftime(form))).c.tolist() == dates.tolist()
+
+
+def test_dates_that_fit_both_orders_are_refused(read):
+    with pytest.raises(script["UnclearError"], match="'01/02/2024' in data row 1, where day or"):
+        read(with_column(["01/02/2024", "03/02/2024"] * 3))
+
+
+@pytest.mark.parametrize("levels", [["1. Yes", "2. No"], ["18-24", "25+"]])
+def test_levels_may_begin_with_digits(read, levels):
+    assert read(with_column(levels * 3)).c.tolist() == levels * 3
 
 
 @pytest.mark.examples
