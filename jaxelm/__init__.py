@@ -9,7 +9,7 @@ from types import ModuleType
 from jaxelm import basis, datasets, metrics, stream, table
 from jaxelm.conformal import predict_interval
 from jaxelm.core.status import Status
-from jaxelm.files.storage import load, save
+from jaxelm.files.storage import load, load_metadata, save
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.models.elm import fit_elm
 from jaxelm.models.interpolation import interpolate
@@ -56,6 +56,7 @@ __all__ = [
     "interpolate",
     "keep_support_vectors",
     "load",
+    "load_metadata",
     "loss",
     "metrics",
     "partition",

@@ -1,4 +1,4 @@
-"""Files: round trips, the version 1 fixtures, and damage."""
+"""Files: round trips, the fixtures of each version, and damage."""
 
 import dataclasses
 import importlib
@@ -14,6 +14,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import pandas as pd
 import pytest
 import safetensors.numpy
 
@@ -25,12 +27,32 @@ FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 X = np.float32(EXPECTED["x"])
 CUSTOM = {"first": lambda row: jnp.cos(row[0])}
+FRAME = pd.DataFrame(
+    {
+        "size": [0.5, None],
+        "shop": ["s3", "new"],
+        "side": ["up", None],
+        "grade": ["high", "low"],
+        "day": ["2024-02-01T12:00+01:00", "2025-01-01T00:00Z"],
+    }
+)
+
+
+def train(model, opt_state=None):
+    options = {"optimizer": optax.adam, "learning_rate": 0.1, "opt_state": opt_state}
+    return je.train(model, X, X[:, 0] ** 2, steps=3, **options)
+
+
 PREDICTIONS = {
     "v1_bases": lambda model: je.predict(model, X),
     "v1_rbf": lambda model: je.predict(model, X),
     "v1_votes": lambda model: je.predict_proba(model, X),
     "v1_sweep": jax.vmap(lambda model: je.predict_proba(model, X)),
     "v1_stream": lambda state: je.predict_proba(je.stream.solve(state, alpha=0.1)[0], X),
+    "v2_table": lambda model: je.predict_proba(model, FRAME),
+    "v2_encoder": lambda encoder: je.table.encode(encoder, FRAME),
+    "v2_posterior": lambda posterior: je.predict_std(posterior, X),
+    "v2_run": lambda run: je.predict(train(**run)[0], X),
 }
 
 
@@ -51,7 +73,7 @@ def assert_identical(a, b):
 
 
 @pytest.mark.parametrize("name", PREDICTIONS)
-def test_version_1_files_still_predict_and_round_trip(name, path):
+def test_files_of_every_version_still_predict_and_round_trip(name, path):
     """These files are a promise: add new ones, and never write them again."""
     loaded = fixture(name)
     np.testing.assert_allclose(PREDICTIONS[name](loaded), EXPECTED[name], rtol=1e-5, atol=2e-5)
@@ -127,6 +149,73 @@ def test_the_callers_own_code_goes_by_name(path):
     assert_identical(je.load(path, custom=custom | {"waves": Waves}), basis)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layers(je.basis.Basis):
+    weights: object
+
+    def __call__(self, x):
+        return x @ self.weights["a.b"][0]
+
+
+def test_a_basis_may_hold_lists_and_dictionaries(path):
+    weights = {"a.b": [X.T, {2: X, 1: None}], "a": {"b": (X + 1,), "array": []}}
+    je.save(path, Layers(weights), custom={"layers": Layers})
+    assert_identical(je.load(path, custom={"layers": Layers}), Layers(weights))
+    with pytest.raises(TypeError, match=r"weights\.a is a set; expected arrays"):
+        je.save(path, Layers({"a": {1}}), custom={"layers": Layers})
+
+
+def test_metadata_is_read_without_the_model_and_is_under_the_checksum(path):
+    metadata = {"by": "Zoë", "rmse": jnp.float32(0.5), "columns": np.arange(2), "note": None}
+    je.save(path, Waves(np.ones((1, 1))), custom={"waves": Waves}, metadata=metadata)
+    assert je.load_metadata(path) == {"by": "Zoë", "rmse": 0.5, "columns": [0, 1], "note": None}
+    assert je.load_metadata(FIXTURES / "v1_rbf.safetensors") is None
+    assert je.load_metadata(FIXTURES / "v2_table.safetensors") == {"rows": 240}
+    path.write_bytes(path.read_bytes().replace(b"0.5", b"0.4"))
+    with pytest.raises(ValueError, match="checksum"):
+        je.load_metadata(path)
+    with pytest.raises(TypeError, match=r"metadata .* holds a set"):
+        je.save(path, je.basis.constant(), metadata={1})
+
+
+def test_a_saved_run_resumes_as_if_it_had_never_stopped(path):
+    model, info = train(je.Model(je.basis.linear(X), jnp.ones(2), jnp.float32(0)))
+    je.save(path, {"model": model, "opt_state": info.opt_state})
+    assert_identical(train(**je.load(path)), train(model, info.opt_state))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lbfgs(),
+        optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(1, 0, 9)),
+        optax.noisy_sgd(0.1, key=0),
+        optax.MultiSteps(optax.masked(optax.adafactor(0.1), {"w": True, "b": False}), 2),
+    ],
+    ids=["lbfgs", "schedule", "noisy", "masked"],
+)
+def test_optax_states_come_back_as_their_own_classes(optimizer, path):
+    state = jax.jit(optimizer.init)({"w": X, "b": X[0]})
+    je.save(path, {"state": state})
+    loaded = je.load(path)["state"]
+    assert jax.tree.structure(loaded) == jax.tree.structure(state)
+    assert all((a == b).all() for a, b in zip(*map(jax.tree.leaves, (loaded, state)), strict=True))
+
+
+def test_a_refusal_by_the_system_names_the_callers_file(path, monkeypatch):
+    """Refused by a stand-in, since file modes do not bind an administrator."""
+    je.save(path, je.basis.constant())
+
+    def refuse(self, *_):
+        raise PermissionError(13, "Permission denied", str(self))
+
+    monkeypatch.setattr(Path, "open", refuse)
+    for call in lambda: je.load(path), lambda: je.save(path, je.basis.constant()):
+        with pytest.raises(PermissionError, match=r"model\.safetensors'$"):
+            call()
+
+
 def test_failed_save_leaves_the_old_file_whole(path, monkeypatch):
     je.save(path, fixture("v1_votes"))
     path.chmod(0o600)
@@ -176,6 +265,7 @@ UNREADABLE = {
     "unknown kind": (described('{"kind": "builtins.print", "fields": {}}'), "does not know"),
     "unknown field": (described('{"kind": "constant", "fields": {"a": 1}}'), "does not know"),
     "unknown name": (described('{"kind": "radial", "fields": {"kernel": "a"}}'), "does not know"),
+    "no optax state": (described('{"optax": "os.system", "fields": {}}'), "optax has no such"),
     "unknown form": (described('{"set": []}'), "does not know"),
     "missing field": (described('{"kind": "linear", "fields": {}}'), "damaged"),
     "missing array": (described('{"array": "coef"}'), "damaged"),

@@ -22,12 +22,16 @@ from jaxelm.core.data import Inputs, Rows
 from jaxelm.geometry.kernels import KERNELS
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.geometry.warping import Warp
+from jaxelm.linalg.factor import NullSpace
 from jaxelm.linalg.moments import Moments
+from jaxelm.linalg.solution import Inverse
 from jaxelm.model import Model
+from jaxelm.readout.uncertainty import Posterior
 from jaxelm.stream.reservoir import Reservoir
 from jaxelm.stream.state import State
 from jaxelm.table.columns import FEATURE_NAMES, Column, Feature
 from jaxelm.table.encoding import Encoder
+from jaxelm.training.descent import OptState
 
 KINDS: dict[str, type] = {
     "model": Model,
@@ -50,12 +54,17 @@ KINDS: dict[str, type] = {
     "encoder": Encoder,
     "column": Column,
     "feature": Feature,
+    "posterior": Posterior,
+    "inverse": Inverse,
+    "null_space": NullSpace,
+    "opt_state": OptState,
 }
 
 _CONTAINERS: dict[str, Any] = {
     "list": list,
     "dict": dict,
     "bytes": lambda array: np.asarray(array, np.uint8).tobytes(),
+    "key": lambda both: jax.random.wrap_key_data(both[0], impl=both[1]),
 }
 _CHOICES = {
     (Neurons, "activation"): ACTIVATIONS,
@@ -66,12 +75,14 @@ _CHOICES = {
 
 def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.ndarray]]:
     """The description of `value`, and the arrays that it names by their place in it."""
-    arrays = {}
+    arrays, optax_states = {}, _optax_states()
 
     def visit(value: Any, place: str) -> Any:
         def within(name: Any, part: Any) -> Any:
-            return visit(part, f"{place}.{name}" if place else name)
+            return visit(part, f"{place}.{name}" if place else str(name))
 
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return {"key": visit((jax.random.key_data(value), jax.random.key_impl(value)), place)}
         if isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(value, str):
             arrays[place] = np.asarray(value, order="C")
             return {"array": place}
@@ -82,16 +93,23 @@ def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.n
         if type(value) is list:
             return {"list": visit(tuple(value), place)}
         if type(value) is dict:
-            return {"dict": visit(tuple(value.items()), place)}
+            places = list(value) if all(map(_is_name, value)) else range(len(value))
+            pairs = zip(places, value.items(), strict=True)
+            return {"dict": [[within(f"{n}.", key), within(n, part)] for n, (key, part) in pairs]}
         if type(value) is bytes:
             return {"bytes": visit(np.frombuffer(value, np.uint8), place) if value else []}
-        for key, names in ("kind", KINDS), ("custom", custom):
+        for key, names in ("kind", KINDS), ("optax", optax_states), ("custom", custom):
             for name, known in names.items():
                 if known is type(value) and (fields := field_names(known)) is not None:
                     return {key: name, "fields": {f: within(f, getattr(value, f)) for f in fields}}
                 if known is value:
                     return {key: name}
         thing = value if field_names(type(value)) is None else type(value)
+        if not callable(thing):
+            raise TypeError(
+                f"{place} is a {type(value).__name__}; expected arrays, numbers, text, or plain "
+                "tuples, lists and dictionaries of them. Convert it first."
+            )
         name = getattr(thing, "__name__", "")
         name = name if name.isidentifier() else "f"
         raise ValueError(
@@ -103,11 +121,18 @@ def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.n
 
 
 def rebuild(description: Any, arrays: Mapping[str, Any], custom: Mapping[str, Any]) -> Any:
-    """The inverse of `describe`. Only the classes in `KINDS` and `custom` are ever called."""
+    """The inverse of `describe`. Only `KINDS`, `custom` and optax's named tuples are called."""
 
     def look_up(node: dict[str, Any]) -> Any:
         if "kind" in node:
             return KINDS[_known(node["kind"], KINDS)]
+        if "optax" in node:
+            states = _optax_states()
+            if field_names(states.get(node["optax"])) != tuple(node["fields"]):
+                raise ValueError(
+                    f"this optax has no such {node['optax']}. Install the one that wrote the file"
+                )
+            return states[node["optax"]]
         if node["custom"] not in custom:
             raise ValueError(
                 f"it needs your own {node['custom']!r}, since a file holds no code. "
@@ -122,7 +147,7 @@ def rebuild(description: Any, arrays: Mapping[str, Any], custom: Mapping[str, An
             return node
         if "array" in node:
             return arrays[node["array"]]
-        if not node.keys() & {"kind", "custom"}:
+        if not node.keys() & {"kind", "optax", "custom"}:
             ((form, content),) = node.items()
             return _CONTAINERS[_known(form, _CONTAINERS)](visit(content))
         found = look_up(node)
@@ -145,6 +170,20 @@ def field_names(kind: Any) -> tuple[str, ...] | None:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind) if field.init)
     return getattr(kind, "_fields", None) if isinstance(kind, type) else None
+
+
+def _optax_states() -> dict[str, type]:
+    """The named tuples in which optax keeps its optimisers' states. Nothing is imported."""
+    kinds = (kind for kind in tuple.__subclasses__() if kind.__module__.startswith("optax."))
+    return {
+        f"{kind.__module__}.{kind.__name__}": kind
+        for kind in kinds
+        if field_names(kind) is not None
+    }
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isidentifier() and not key.startswith("__")
 
 
 def _known(name: str, options: Any) -> str:
