@@ -10,13 +10,14 @@ from jaxelm import basis, datasets, metrics, stream, table
 from jaxelm.conformal import predict_interval
 from jaxelm.core.status import Status
 from jaxelm.files.storage import load, load_metadata, save
+from jaxelm.geometry.clustering import Clusters
 from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.models.elm import fit_elm
-from jaxelm.models.interpolation import interpolate
+from jaxelm.models.interpolation import InterpolationInfo, interpolate
 from jaxelm.models.rbf import fit_rbf
 from jaxelm.models.rules import explain, fit_rule, rule
-from jaxelm.models.svm import fit_svm, keep_support_vectors
-from jaxelm.models.votes import fit_votes
+from jaxelm.models.svm import SvmInfo, fit_svm, keep_support_vectors
+from jaxelm.models.votes import VotesInfo, fit_votes
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.folds import FoldInfo, cross_validate
 from jaxelm.readout.least_squares import FitInfo, ridge
@@ -26,19 +27,24 @@ from jaxelm.readout.textbook import gram, power_series
 from jaxelm.readout.uncertainty import Posterior, fit_posterior, predict_std
 from jaxelm.training.objective import loss
 from jaxelm.training.parameters import partition
-from jaxelm.training.softmax import fit_softmax
+from jaxelm.training.softmax import SoftmaxInfo, fit_softmax
 from jaxelm.training.trainer import TrainInfo, train
 from jaxelm.weighting import weigh_classes
 
 __all__ = [
+    "Clusters",
     "FitInfo",
     "FoldInfo",
+    "InterpolationInfo",
     "Model",
     "PathInfo",
     "Posterior",
     "PrefixInfo",
+    "SoftmaxInfo",
     "Status",
+    "SvmInfo",
     "TrainInfo",
+    "VotesInfo",
     "basis",
     "cross_validate",
     "datasets",

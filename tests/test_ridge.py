@@ -103,18 +103,28 @@ def test_the_normal_equations_are_flagged_where_the_sketch_is_right(rng):
 
 
 @pytest.mark.parametrize(("shape", "method"), [(TALL, "qr"), (TALL, "sketch"), (WIDE, "auto")])
-def test_the_chosen_penalty_is_near_the_best_by_cross_validation(rng, shape, method):
-    a = conditioned(rng, *shape, 1e3)
-    b = a @ rng.normal(size=shape[1]) + 0.02 * rng.normal(size=shape[0])
+def test_the_chosen_penalty_predicts_nearly_as_well_as_the_best(rng, shape, method):
+    """The best is known here from the noise-free targets, which no criterion can see."""
+    a, regrets = conditioned(rng, *shape, 1e3), []
+    for _ in range(9):
+        truth = a @ rng.normal(size=shape[1])
+        b = truth + 0.05 * rng.normal(size=shape[0])
+        coef, info = je.ridge(a, b, None, method=method)
+        assert info.ok
+        assert distance(coef, references.ridge(a, b, info.alpha)[0]) < 1e-3
+        fits = (a @ references.ridge(a, b, alpha)[0] for alpha in np.geomspace(1e-6, 1, 30))
+        regrets.append(distance(a @ coef, truth) / min(distance(fit, truth) for fit in fits))
+    assert np.median(regrets) < 1.1
 
-    def score(alpha):
-        hat = a @ np.linalg.solve(a.T @ a + alpha * np.eye(shape[1]), a.T)
-        return np.sum((b - hat @ b) ** 2) / max(len(a) - 1.1 * np.trace(hat), 1e-9) ** 2
 
-    coef, info = je.ridge(a, b, None, method=method)
+@pytest.mark.parametrize("noise", [0.3, 0])
+def test_a_search_on_a_nearly_square_wide_matrix_gives_the_ridge_solution(rng, noise):
+    a = conditioned(rng, 100, 140, 1e4)
+    b = a @ rng.normal(size=140) + noise * rng.normal(size=100)
+    coef, info = je.ridge(a, b, None)
     assert info.ok
-    assert score(float(info.alpha)) < 1.02 * min(map(score, np.geomspace(1e-9, 1e2, 100)))
-    assert distance(coef, references.ridge(a, b, info.alpha)[0]) < 1e-3
+    assert distance(a @ coef, a @ references.ridge(a, b, info.alpha)[0]) < 1e-3
+    assert distance(a @ coef, a @ je.ridge(a, b, None, method="qr")[0]) < 0.02
 
 
 @pytest.mark.parametrize("method", ["auto", "sketch"])

@@ -46,7 +46,8 @@ def test_models_and_errors_equal_refits(rng, shape, intercept):
     assert info.loo.dtype == models.coef.dtype == np.float32
     expected = [refitted(h, y, w, alpha, intercept) for alpha in ALPHAS]
     np.testing.assert_allclose(info.loo, expected, rtol=1e-4)
-    assert info.best == np.argmin(expected) or shape == WIDE
+    # The smallest penalties of a wide problem tie to within rounding.
+    assert expected[info.best] <= (1 + 1e-4) * min(expected) < max(expected)
     for index, alpha in enumerate(ALPHAS):
         coef, level = ridge(h, y, w, alpha, intercept)
         np.testing.assert_allclose(models.coef[index], coef, atol=2e-5)

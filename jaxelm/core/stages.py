@@ -18,7 +18,10 @@ from jaxelm.core.transforms import any_member
 Tree = TypeVar("Tree")
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0}
+_QUICK: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 if jax.__version_info__ < (0, 11):
     _QUICK["xla_cpu_use_fusion_emitters"] = False
 # With more numbers than this in one array, unoptimised loops cost more than optimising them.

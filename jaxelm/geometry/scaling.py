@@ -62,7 +62,7 @@ def scaler_and_varying(
     return _measure(*pad_rows(x, weights, COARSE), standardize)
 
 
-@compiled("standardize")
+@compiled("standardize", cold=True)
 def _measure(x: Inputs, weights: Array | None, standardize: bool) -> tuple[Scaler, Array]:
     x = cast(x, float_type(x))
     shares = row_shares(x, weights)

@@ -41,8 +41,7 @@ def by_sketch(problem: Problem, sample: bool) -> Summary:
     To `sample` the rows saves a pass. It can miss where a narrow unit lives, and the summary then
     comes out inexact or overflows.
     """
-    # Random features decay fast: a few of them explain most of the rest, for little more work.
-    leading = 1 + min(problem.units // 8, 16 + problem.units // 16)
+    leading = _leading(problem.units)
     sketch = _sketch(problem, max(_SKETCH_ROWS, 8 * leading), sample)
     return _summarise(problem, *_factor_sketch(sketch, leading))
 
@@ -50,6 +49,18 @@ def by_sketch(problem: Problem, sample: bool) -> Summary:
 def by_preconditioner(problem: Problem, rough: Summary) -> Summary:
     """A summary with every column preconditioned by an earlier one that is all triangle."""
     return _summarise(problem, rough.shift, *_regular_factor(rough.rows))
+
+
+@compiled("units", cold=True)
+def squared(summary: Summary, units: int) -> Summary:
+    """An exact summary in the form of `by_sketch`'s, which is ten times cheaper to factor."""
+    rows, rest = jnp.split(summary.rows, [leading := _leading(units)])
+    spread = norm(rest[:, leading:], axis=0)
+    rest = rest[:, leading:] / nonzero(spread)[None]
+    roundoff = _roundoff(jnp.asarray(len(rest), rows.dtype), len(rest))
+    return Summary(
+        summary.shift, rows, matmul(rest.T, rest), spread, 0 * rows, roundoff, *summary[6:]
+    )
 
 
 @compiled()
@@ -61,6 +72,18 @@ def completed(summary: Summary) -> Summary:
     rows = jnp.where(jnp.isfinite(rows).all(), rows, jnp.eye(len(rows), dtype=rest.dtype))
     none = rows[:0, :0]
     return summary._replace(rows=rows, gram=none, spread=none.ravel(), perturbation=rows)
+
+
+def _leading(units: int) -> int:
+    # Random features decay fast: a few of them explain most of the rest, for little more work.
+    return 1 + min(units // 8, 16 + units // 16)
+
+
+def _roundoff(rows: Array, size: int) -> Array:
+    """Of a Gram matrix summed in chunks. Rounding errors add up like a random walk."""
+    chunks = rows / size
+    steps = jnp.minimum(chunks, MOST_TERMS) + jnp.minimum(chunks / MOST_TERMS, MOST_TERMS)
+    return jnp.finfo(rows.dtype).eps * (1 + jnp.sqrt(steps + jnp.minimum(rows, size) / 256) / 6)
 
 
 @compiled("leading")
@@ -115,11 +138,7 @@ def _from_gram(
     gram, width, dtype = join_gram(blocks), 1 + len(shift), shift.dtype
     if factor is None or len(factor) < width:
         gram = jnp.roll(gram, -outputs, axis=(0, 1))
-    # Rounding errors add up like a random walk, within a product and from one to the next.
-    chunks = tally[1] / size
-    steps = jnp.minimum(chunks, MOST_TERMS) + jnp.minimum(chunks / MOST_TERMS, MOST_TERMS)
-    roundoff = jnp.finfo(dtype).eps * (1 + jnp.sqrt(steps + jnp.minimum(tally[1], size) / 256) / 6)
-    spread = jnp.sqrt(jnp.diagonal(gram))
+    roundoff, spread = _roundoff(tally[1], size), jnp.sqrt(jnp.diagonal(gram))
     gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
 
     factor = jnp.eye(1, width, dtype=dtype) if factor is None else factor

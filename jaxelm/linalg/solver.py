@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.core.padding import COARSE, DOUBLING, pad_rows
+from jaxelm.core.padding import COARSE, DOUBLING, FINE, pad_rows
 from jaxelm.core.stages import compiled, is_plain, repeat, staged, when
 from jaxelm.core.transforms import cast
 from jaxelm.linalg import sketch
@@ -26,7 +26,7 @@ METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 
 # One or two repair a sketch. After one that missed a narrow unit, each gains four digits.
 _MOST_PASSES = 6
-_SMALL_WORK = 2**28
+_SMALL_WORK, _FEW_UNITS = 2**28, 128
 
 
 def solve(problem: Problem, penalty: Penalty, intercept: bool, method: str = "auto") -> Solution:
@@ -34,9 +34,9 @@ def solve(problem: Problem, penalty: Penalty, intercept: bool, method: str = "au
 
     `coef`, `intercept` and a given `alpha` carry derivatives; all else is held constant.
     """
-    route = choose_route(problem, method, even_penalty=penalty.weights is None)
+    route = choose_route(problem, method, penalty)
     if is_plain(problem, penalty):
-        growth = DOUBLING if route in ("span", "qr") else COARSE
+        growth = {"span": FINE, "qr": DOUBLING, "squared": DOUBLING}.get(route, COARSE)
         most = problem.units if route == "span" else None
         pairs, weights = pad_rows(problem.pairs, problem.weights, growth, most)
         problem = Problem(problem.expand, *pairs, weights)
@@ -45,15 +45,17 @@ def solve(problem: Problem, penalty: Penalty, intercept: bool, method: str = "au
     return run(problem, penalty, intercept, route, method == "svd")
 
 
-def choose_route(problem: Problem, method: str, even_penalty: bool = True) -> str:
-    """How to summarise the rows.
+def choose_route(problem: Problem, method: str, penalty: Penalty | None = None) -> str:
+    """How to summarise the rows. Without a `penalty`, the summary stays in the matrix's columns.
 
     Beside `METHODS`, `"whole"` asks for a summary that is all triangle, and so as good in its weak
     directions as in its strong ones.
     """
     rows, units = len(problem.weights), problem.units
-    if _is_wide(rows, units, even_penalty):
-        return "span"
+    if penalty and _is_wide(rows, units, penalty):
+        # A span's shapes hold the rows, so each size compiles a search of its own.
+        searches = method == "auto" and penalty.alpha is None
+        return "squared" if searches and 2 * rows > units > _FEW_UNITS else "span"
     # QR then takes milliseconds, or little longer than a sketch, and it compiles much sooner.
     small = rows * problem.width**2 <= _SMALL_WORK or rows <= 4 * units
     if method in ("qr", "svd") or (small and method in ("auto", "whole")):
@@ -63,7 +65,7 @@ def choose_route(problem: Problem, method: str, even_penalty: bool = True) -> st
 
 def summarise(problem: Problem, route: str, intercept: bool) -> Summary:
     """Step 1, which alone reads the rows, and does not depend on the penalty."""
-    if route in ("span", "qr"):
+    if route in ("span", "qr", "squared"):
         return (by_span if route == "span" else by_qr)(problem, intercept)
     if route == "cholesky":
         return sketch.by_gram(problem)
@@ -103,13 +105,13 @@ def for_each_output(solver: Callable[[Penalty], Solution], penalty: Penalty) -> 
 
 def working_bytes(rows: int, units: int, outputs: int, itemsize: int, penalty: Penalty) -> int:
     """About how much memory `solve` needs beside the data."""
-    side = (rows if _is_wide(rows, units, penalty.weights is None) else units) + outputs
+    side = (rows if _is_wide(rows, units, penalty) else units) + outputs
     return itemsize * (16 * side**2 + 4 * side * units)
 
 
-def _is_wide(rows: int, units: int, even_penalty: bool) -> bool:
+def _is_wide(rows: int, units: int, penalty: Penalty) -> bool:
     # Only an even penalty keeps the solution within the span of the rows.
-    return rows < units and even_penalty
+    return rows < units and penalty.weights is None
 
 
 @staged("intercept", "route", "svd")
@@ -120,8 +122,12 @@ def _solve(problem: Problem, penalty: Penalty, intercept: bool, route: str, svd:
         solve_summary, outputs=problem.targets.shape[1], penalty=penalty, intercept=intercept
     )
     summary = summarise(problem, route, intercept)
-    solution = solve_from(summary, svd=svd)
-    if route == "qr" and problem.targets.itemsize == 8:
+    if route == "squared":
+        quick = solve_from(sketch.squared(summary, problem.units))
+        solution = when(quick.improvable, lambda: solve_from(summary), quick)
+    else:
+        solution = solve_from(summary, svd=svd)
+    if route in ("qr", "squared") and problem.targets.itemsize == 8:
         solution = refine(solution, problem, penalty)
     if route == "sketch":
         solution = _improve(problem, penalty, summary, solution, solve_from)

@@ -118,7 +118,7 @@ def _check(basis: Basis, data: Data, alpha: Any, max_bytes: int) -> tuple[Data, 
 
 def _summarise(problem: Problem, intercept: bool) -> Summary:
     """A summary that is all triangle, in the basis's own columns even if the rows are few."""
-    return summarise(problem, choose_route(problem, "whole", even_penalty=False), intercept)
+    return summarise(problem, choose_route(problem, "whole"), intercept)
 
 
 @compiled("intercept")

@@ -100,7 +100,9 @@ def _path(basis: Basis, data: Data, alphas: Array, intercept: bool) -> tuple[Mod
     dtype = float_type(basis, data.numbers)
     rows, alphas = data.rows(dtype), alphas.astype(dtype)
     problem = as_problem(basis, rows)
-    summary = summarise(lax.stop_gradient(problem), choose_route(problem, "whole"), intercept)
+    summary = summarise(
+        lax.stop_gradient(problem), choose_route(problem, "whole", Penalty(alphas)), intercept
+    )
     spectrum = decompose(summary, rows.targets.shape[1], intercept)
 
     def member(alpha: Array, loo: Array, accurate: Array) -> tuple[Model, PathInfo]:
