@@ -117,11 +117,11 @@ def _split(rows: Any) -> list[Any]:
     """Whether all rows are finite; some that choose the metric; and others that calibrate."""
     count, plain = len(rows[-1]), is_plain(rows)
     # The legacy generator's stream is the same in every NumPy.
-    order: Any = np.random.RandomState(0).permutation(count)
+    order = np.random.RandomState(0).permutation(count)
     choosing = min(max(count // 5, (count - 40) // 2), _MOST_CHOOSING)
     parts: list[Any] = [plain or all_finite(rows)]
     for picks in np.split(order[: choosing + _MOST_CALIBRATING], [choosing]):
-        part = take_rows(jax.device_get(rows) if plain else rows, picks)
+        part = take_rows(jax.device_get(rows) if plain else rows, picks)  # type: ignore[arg-type]
         parts.append(pad_rows(part, np.ones(len(picks), np.float32), COARSE, _MOST_CALIBRATING))
     return parts
 

@@ -121,6 +121,8 @@ def test_many_levels_neither_leak_nor_take_room(rng):
     found = encoded(frame, y)
     assert list(found) == ["noise (effect on y)", "noise (frequency)", "a"]
     assert np.abs(found.corrwith(pd.Series(y))).max() < 0.03
+    for alone_or_in_part in encoded(frame[["noise"]], y), encoded(frame, y, frame[:-1]):
+        assert abs(alone_or_in_part["noise (effect on y)"].corr(pd.Series(y))) < 0.03
     assert encoded(frame).shape[1] <= 34
 
 
@@ -132,10 +134,16 @@ def test_a_levels_effect_is_its_mean_target(rng):
     np.testing.assert_allclose(found, [*(effects - effects.mean()), 0], atol=0.15)
 
 
-def test_numbers_written_as_text_are_not_dropped_without_a_word():
-    frame = pd.DataFrame({"a": range(30), "price": [f"{row}.5" for row in range(30)]})
-    with pytest.warns(UserWarning, match="'price' holds numbers written as text"):
+@pytest.mark.parametrize("form", ["{}.5", "$1,{}00.00", "3/{}/2024"])
+def test_numbers_and_dates_in_text_are_not_dropped_without_a_word(form):
+    frame = pd.DataFrame({"a": range(30), "b": map(form.format, range(30))})
+    with pytest.warns(UserWarning, match="'b' holds numbers or dates as text"):
         je.table.encoder(frame)
+
+
+def test_a_period_is_its_first_day():
+    frame = pd.DataFrame({"a": pd.period_range("1970-01", periods=3, freq="M")})
+    assert encoded(frame).to_dict("list") == {"a (days)": [0, 31, 59]}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -193,6 +201,7 @@ MISUSE = {
     "'size' holds a list": lambda f: f.assign(size=[[1]] * ROWS),
     "two columns are named 'size'": lambda f: f.rename(columns={"id": "size"}),
     "lazy frame": lambda f: pl.from_pandas(f).lazy(),
+    "a frame of one row": lambda f: f.iloc[0],
     "Pass a frame": lambda f: np.zeros((2, 6)),
 }
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -146,7 +145,7 @@ def _on_device(array: np.ndarray) -> jax.Array:
             f"it holds {array.dtype} numbers, which would be rounded because x64 is off. "
             'Call jax.config.update("jax_enable_x64", True) first'
         )
-    return jnp.asarray(array)
+    return jax.device_put(array)
 
 
 def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:

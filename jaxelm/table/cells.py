@@ -141,6 +141,8 @@ def _objects(name: str, values: list[Any], zone: str | None) -> Cells:
         return Cells("number", np.array(values, float))
     if all_are(dt.date):
         return _dates(values, zone)
+    if all(hasattr(kind, "start_time") for kind in types):  # The periods of pandas.
+        return _dates([value.start_time for value in values], zone)
     if all_are(dt.time):
         return Cells(
             "duration", np.array([3600.0 * t.hour + 60 * t.minute + t.second for t in values])

@@ -70,9 +70,16 @@ def encode(encoder: Encoder, frame: Any) -> np.ndarray:
     if encoder.memory:
         memory = np.frombuffer(encoder.memory, memory_layout(encoder))
         hashes = hash_rows(cells)
-        nearest = memory[np.minimum(np.searchsorted(memory["hash"], hashes), len(memory) - 1)]
-        rows = np.flatnonzero(nearest["hash"] == hashes)
-        array[rows[:, None], encoder.looked_up] = nearest["features"][rows]
+        if digest(hashes) == encoder.digest:
+            rows, places = np.argsort(hashes, kind="stable"), np.arange(len(memory))
+        else:
+            # In any other frame, equal training rows cannot be told apart, nor from new ones.
+            first, end = (
+                memory["hash"].searchsorted(hashes),
+                memory["hash"].searchsorted(hashes, "right"),
+            )
+            rows, places = np.flatnonzero(end == first + 1), first[end == first + 1]
+        array[rows[:, None], encoder.looked_up] = memory["features"][places]
     return array
 
 
@@ -84,7 +91,13 @@ def encode_inputs(encoder: Encoder | None, x: Any) -> Any:
     unnamed = repeats_a_name(x) and not {*map(str, x.columns)} & {c.name for c in encoder.columns}
     if not unnamed and is_table(x) and (len(encoder.columns) == 1 or not is_series(x)):
         return assemble(encoder, read_columns(encoder, frame_columns(x)))
-    x = as_inputs(x, allow_empty=True)
+    try:
+        x = as_inputs(x, allow_empty=True)
+    except TypeError:
+        raise TypeError(
+            f"x is a {type(x).__name__}, and not of numbers; expected a data frame, as in "
+            "training. For one row, pass a frame of one row."
+        ) from None
     given, width = x.value.shape[1], len(encoder.features)
     if given == width:
         return x
@@ -198,6 +211,11 @@ def hash_rows(cells: dict[str, Cells]) -> np.ndarray:
     return hashes
 
 
+def digest(hashes: np.ndarray) -> str:
+    """One hash for a set of rows."""
+    return f"{hashes.sum():016x}"
+
+
 def memory_layout(encoder: Encoder) -> np.dtype:
     """One record of `encoder.memory`."""
     return np.dtype([("hash", "<u8"), ("features", "<f8", (len(encoder.looked_up),))])
@@ -205,9 +223,7 @@ def memory_layout(encoder: Encoder) -> np.dtype:
 
 def remember(encoder: Encoder, cells: dict[str, Cells], array: np.ndarray) -> Encoder:
     """The encoder with a memory of its training rows, which `array` holds cross-fitted."""
-    hashes, rows, counts = np.unique(hash_rows(cells), return_index=True, return_counts=True)
-    # Equal rows cannot be told apart, nor from new ones, so they get the statistics of all rows.
-    memory = np.empty((counts == 1).sum(), memory_layout(encoder))
-    memory["hash"] = hashes[counts == 1]
-    memory["features"] = array[np.ix_(rows[counts == 1], encoder.looked_up)]
-    return replace(encoder, memory=memory.tobytes())
+    hashes = hash_rows(cells)
+    memory = np.empty(len(hashes), memory_layout(encoder))
+    memory["hash"], memory["features"] = hashes, array[:, encoder.looked_up]
+    return replace(encoder, memory=memory[np.argsort(hashes, kind="stable")].tobytes())

@@ -16,6 +16,7 @@ from jaxelm.table.effects import Statistic, deal_folds, effect, frequency
 from jaxelm.table.encoding import (
     Encoder,
     assemble,
+    digest,
     float_dtype,
     frame_columns,
     hash_rows,
@@ -33,7 +34,7 @@ _LEAST_SHARE, _LEAST_ROWS = 0.01, 30
 _MOST_TARGETS = 8
 # A column is an identifier if less than this share of its rows repeat a level.
 _LEAST_REPEATS = 0.1
-_DECIMAL = re.compile(r"\W*\d[\d,]*[.,]\d+\W*")
+_DECIMAL_OR_DATE = re.compile(r"\W*\d[\d,]*[.,]\d+\W*|\d{1,4}([-/.])\d\d?\1\d{1,4}\b.*")
 
 
 class Target(NamedTuple):
@@ -101,15 +102,16 @@ def learn(frame: Any, target: Target) -> tuple[Encoder, dict[str, Cells], np.nda
     numbers = np.concatenate([fills, *(each.of_levels for each in statistics)])
     value = numbers.astype(jax.dtypes.canonicalize_dtype(float_dtype(cells)))
     learned = Inputs(value, (numbers - value).astype(value.dtype))  # type: ignore[arg-type]
-    digest = _digest(cells) if any(feature.kind == "effect" for feature in features) else None
-    result = Encoder(tuple(columns.values()), tuple(features), learned, digest)
-    return result, cells, _cross_fitted(result, cells, statistics if digest else [])
+    has_effects = any(feature.kind == "effect" for feature in features)
+    rows = digest(hash_rows(cells)) if has_effects else None
+    result = Encoder(tuple(columns.values()), tuple(features), learned, rows)
+    return result, cells, _cross_fitted(result, cells, statistics if has_effects else [])
 
 
 def encode_again(encoder: Encoder, frame: Any, target: Target) -> Any:
     """A frame for more training: cross-fitted, if it is the one that `encoder` was learned from."""
     cells = read_columns(encoder, frame_columns(frame))
-    if _digest(cells) != encoder.digest:
+    if digest(hash_rows(cells)) != encoder.digest:
         return assemble(encoder, cells)
     columns = {column.name: column for column in encoder.columns}
     return _cross_fitted(encoder, cells, _statistics(columns, [*encoder.features], cells, target))
@@ -149,9 +151,9 @@ def _plan_levels(
         return Column(name, cells.kind, levels), [Feature(name, "level", each) for each in shown]
     kept = np.flatnonzero(counts > 1)
     if counts[kept].sum() < _LEAST_REPEATS * counts.sum():
-        if np.mean([bool(_DECIMAL.fullmatch(level)) for level in cells.levels[::7]]) > 0.5:
+        if np.mean([bool(_DECIMAL_OR_DATE.fullmatch(level)) for level in cells.levels[::7]]) > 0.5:
             warnings.warn(
-                f"Column {name!r} holds numbers written as text, such as {cells.levels[0]!r}, and "
+                f"Column {name!r} holds numbers or dates as text, such as {cells.levels[0]!r}, and "
                 "is left out as an identifier. Convert it to use it.",
                 stacklevel=2,
             )
@@ -246,7 +248,3 @@ def _host_weights(weights: Any, rows: int) -> np.ndarray:
     weights = np.asarray(checks.as_array("weights", weights), float)
     # A power of two keeps whole weights exact.
     return np.ldexp(weights, -np.frexp(weights.max())[1])
-
-
-def _digest(cells: dict[str, Cells]) -> str:
-    return f"{hash_rows(cells).sum():016x}"
