@@ -26,7 +26,7 @@ class Encoder:
         features: the `column`, `kind` and `detail` of each encoded column. `str()` names one.
         learned: each feature's stand-in for a gap or a new level; then, for each feature that is
             looked up, its value for each level.
-        digest: of the training rows, if a feature was learned from their targets.
+        digest: of the training rows and their targets, if a feature was learned from those.
         memory: a hash of each such row, and its cross-fitted features. A model keeps none.
     """
 
@@ -70,7 +70,7 @@ def encode(encoder: Encoder, frame: Any) -> np.ndarray:
     if encoder.memory:
         memory = np.frombuffer(encoder.memory, memory_layout(encoder))
         hashes = hash_rows(cells)
-        if digest(hashes) == encoder.digest:
+        if np.array_equal(np.sort(hashes), memory["hash"]):
             rows, places = np.argsort(hashes, kind="stable"), np.arange(len(memory))
         else:
             # In any other frame, equal training rows cannot be told apart, nor from new ones.
@@ -200,20 +200,15 @@ def float_dtype(cells: dict[str, Cells]) -> Any:
     return np.float32 if timeless and joint.kind == "f" and joint.itemsize <= 4 else np.float64
 
 
-def hash_rows(cells: dict[str, Cells]) -> np.ndarray:
+def hash_rows(cells: dict[str, Cells], *more: np.ndarray) -> np.ndarray:
     """64 bits for each row, whatever the order and the dtypes of the columns."""
     hashes: Any = np.uint64(0)
-    for name in sorted(cells):
-        values = np.nan_to_num(cells[name].values.astype(float), nan=np.inf, posinf=np.inf) + 0.0
+    for column in *(cells[name].values for name in sorted(cells)), *more:
+        values = np.nan_to_num(column.astype(float), nan=np.inf, posinf=np.inf) + 0.0
         hashes = hashes ^ values.view(np.uint64)
         for _ in range(2):
             hashes = (hashes ^ hashes >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
     return hashes
-
-
-def digest(hashes: np.ndarray) -> str:
-    """One hash for a set of rows."""
-    return f"{hashes.sum():016x}"
 
 
 def memory_layout(encoder: Encoder) -> np.dtype:

@@ -11,12 +11,11 @@ from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_targets, as_weights
 from jaxelm.core.stages import is_plain
 from jaxelm.table.cells import Cells, as_dates, is_series, read, repeats_a_name
-from jaxelm.table.columns import PERIODS, Column, Feature, check_finite, coded, compute
+from jaxelm.table.columns import LOOKED_UP, PERIODS, Column, Feature, check_finite, coded, compute
 from jaxelm.table.effects import Statistic, deal_folds, effect, frequency
 from jaxelm.table.encoding import (
     Encoder,
     assemble,
-    digest,
     float_dtype,
     frame_columns,
     hash_rows,
@@ -103,15 +102,15 @@ def learn(frame: Any, target: Target) -> tuple[Encoder, dict[str, Cells], np.nda
     value = numbers.astype(jax.dtypes.canonicalize_dtype(float_dtype(cells)))
     learned = Inputs(value, (numbers - value).astype(value.dtype))  # type: ignore[arg-type]
     has_effects = any(feature.kind == "effect" for feature in features)
-    rows = digest(hash_rows(cells)) if has_effects else None
-    result = Encoder(tuple(columns.values()), tuple(features), learned, rows)
+    digest = _digest(cells, target) if has_effects else None
+    result = Encoder(tuple(columns.values()), tuple(features), learned, digest)
     return result, cells, _cross_fitted(result, cells, statistics if has_effects else [])
 
 
 def encode_again(encoder: Encoder, frame: Any, target: Target) -> Any:
     """A frame for more training: cross-fitted, if it is the one that `encoder` was learned from."""
     cells = read_columns(encoder, frame_columns(frame))
-    if digest(hash_rows(cells)) != encoder.digest:
+    if _digest(cells, target) != encoder.digest:
         return assemble(encoder, cells)
     columns = {column.name: column for column in encoder.columns}
     return _cross_fitted(encoder, cells, _statistics(columns, [*encoder.features], cells, target))
@@ -158,7 +157,7 @@ def _plan_levels(
                 stacklevel=2,
             )
         return Column(name, "identifier"), []
-    features = [Feature(name, "effect", each) for each in _target_names(name, target, weights)]
+    features = [Feature(name, "effect", each) for each in _targets(target, weights)]
     common = kept[counts[kept] >= max(_LEAST_SHARE * counts.sum(), _LEAST_ROWS) * bool(features)]
     commonest = common[np.argsort(-counts[common], kind="stable")][:_MOST_INDICATORS]
     features += [
@@ -183,19 +182,15 @@ def _fill(feature: Feature, column: Column, values: np.ndarray, weights: np.ndar
     )
 
 
-def _target_names(column: str, target: Target, weights: np.ndarray) -> list[str]:
-    if target.y is None:
-        return []
-    if checks.is_traced((target.y, target.weights)):
-        raise TypeError(
-            f"column {column!r} has many levels, which are encoded by their mean target, but y or "
-            "weights is traced. Call table.encoder and table.encode outside the transform."
-        )
-    return list(_targets(target, weights))
-
-
 def _targets(target: Target, weights: np.ndarray) -> dict[str, np.ndarray]:
     """What the effects are on, by name: outputs, or the indicators of the commonest classes."""
+    if target.y is None:
+        return {}
+    if checks.is_traced((target.y, target.weights)):
+        raise TypeError(
+            "y or weights is traced, but a column of many levels is encoded by its mean target. "
+            "Call table.encoder and table.encode outside the transform."
+        )
     as_targets(target.y, len(weights), target.classes)
     y = np.asarray(checks.as_array("y", target.y), float)
     if target.classes is None:
@@ -212,13 +207,12 @@ def _statistics(
 ) -> list[Statistic]:
     """One for each feature that is looked up."""
     weights = _host_weights(target.weights, len(cells[features[0].column].values))
-    if first := next((feature for feature in features if feature.kind == "effect"), None):
-        _target_names(first.column, target, weights)
+    if any(feature.kind == "effect" for feature in features):
         targets = _targets(target, weights)
         folds = deal_folds([*targets.values(), *(cells[n].values for n in sorted(cells))], weights)
     statistics = []
     for feature in features:
-        if feature.kind not in ("effect", "frequency"):
+        if feature.kind not in LOOKED_UP:
             continue
         codes = np.nan_to_num(cells[feature.column].values, nan=-1).astype(int)
         levels = len(columns[feature.column].levels)
@@ -248,3 +242,9 @@ def _host_weights(weights: Any, rows: int) -> np.ndarray:
     weights = np.asarray(checks.as_array("weights", weights), float)
     # A power of two keeps whole weights exact.
     return np.ldexp(weights, -np.frexp(weights.max())[1])
+
+
+def _digest(cells: dict[str, Cells], target: Target) -> str:
+    count = len(next(iter(cells.values())).values)
+    targets = _targets(target, np.ones(count)).values()
+    return f"{hash_rows(cells, *(each.astype(np.float32) for each in targets)).sum():016x}"
