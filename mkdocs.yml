@@ -4,6 +4,7 @@ nav:
   - Getting started: index.md
   - Which method: choosing.md
   - Tables: tables.md
+  - Rules and exceptions: rules.md
   - Training: training.md
   - Sweeps and gradients: sweeps.md
   - Precision and statuses: precision.md

@@ -15,7 +15,8 @@ from jaxelm.model import Model, features, predict, predict_label, predict_proba
 from jaxelm.models.elm import fit_elm
 from jaxelm.models.interpolation import InterpolationInfo, interpolate
 from jaxelm.models.rbf import fit_rbf
-from jaxelm.models.rules import explain, fit_rule, rule
+from jaxelm.models.rules.fitting import RuleInfo, fit_rule
+from jaxelm.models.rules.reading import Exceptions, exceptions, explain, rule
 from jaxelm.models.svm import SvmInfo, fit_svm, keep_support_vectors
 from jaxelm.models.votes import VotesInfo, fit_votes
 from jaxelm.readout.fitting import fit
@@ -33,6 +34,7 @@ from jaxelm.weighting import weigh_classes
 
 __all__ = [
     "Clusters",
+    "Exceptions",
     "FitInfo",
     "FoldInfo",
     "InterpolationInfo",
@@ -40,6 +42,7 @@ __all__ = [
     "PathInfo",
     "Posterior",
     "PrefixInfo",
+    "RuleInfo",
     "SoftmaxInfo",
     "Status",
     "SvmInfo",
@@ -48,6 +51,7 @@ __all__ = [
     "basis",
     "cross_validate",
     "datasets",
+    "exceptions",
     "explain",
     "features",
     "fit",

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxelm as je
@@ -78,6 +79,34 @@ def test_the_rule_and_the_exceptions_add_up():
     rule, bump = 3 * grid + 1, 2 * np.exp(-((grid - 1.5) ** 2) / 0.08)
     found = [drawn[name][1] for name in ("rule", "exceptions", "sum")]
     np.testing.assert_allclose(found, [rule, bump, rule + bump], atol=1e-5)
+
+
+def test_each_exception_has_a_panel_over_its_own_inputs(rng):
+    frame = pd.DataFrame(rng.uniform(0, 4, (300, 3)), columns=["a", "b", "c"])
+    x, far = frame.to_numpy(), 1e30
+    units = je.basis.radial_at([[1, 0, 3], [0, 2, 0], [0, 0, 0]], np.full((3, 3), 0.5))
+    ignored = np.array([[0, 1, 0], [1, 0, 1], [1, 1, 1]]) * np.log(far, dtype="f")
+    basis = je.basis.concat(je.basis.linear(x), replace(units, log_widths=ignored / 2))
+    model = je.Model(basis, np.array([1.0, -3, 2, 9, -1, 0]), np.array(0.0))
+    y = je.predict(model, x) + 0.25
+    ax = je.plot.rule(replace(model, encoder=je.table.encoder(frame)), frame, y)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["a", "c", "b"]
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], [1, 2, -3], rtol=1e-5)
+    _, plane, _colorbar, line = ax.figure.axes
+    assert (plane.get_xlabel(), plane.get_ylabel(), line.get_xlabel()) == ("a", "c", "b")
+    assert line.get_title() == "-1 where b is 2 ± 0.5"
+    bump = 9 * np.exp(-2 * np.square(x[:, ::2] - [1, 3]).sum(axis=1))
+    np.testing.assert_allclose(plane.collections[0].get_array(), bump + 0.25, atol=1e-4)
+    b, residuals = line.lines[0].get_data()
+    np.testing.assert_allclose(residuals, 0.25 - np.exp(-2 * (b - 2) ** 2), atol=1e-4)
+
+    both = np.array([-0.5, 0.5])
+    classifier = je.Model(basis, np.outer(model.coef, both), 0 * both, 1.0, 2)
+    given = plt.subplots()[1]
+    assert je.plot.rule(classifier, x, np.ones(300), ax=given) is given
+    without = np.asarray(y) - 0.25 + np.exp(-2 * (b - 2) ** 2)
+    residuals = given.figure.axes[-1].lines[0].get_ydata()
+    np.testing.assert_allclose(residuals, 1 / (1 + np.exp(without)), atol=1e-4)
 
 
 def test_losses_and_sweeps():

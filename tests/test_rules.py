@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
+from scipy.optimize import curve_fit
 from scipy.spatial.distance import cdist
 
 import jaxelm as je
+from benchmarks import planted as tables
 
 SLOPE, OFFSET = np.array([1.5, -2.0]), 0.5
 
@@ -29,6 +34,7 @@ def test_six_units_find_three_bumps(seed, mode):
     assert info.ok and je.metrics.rmse(je.predict(model, x), truth) < 0.03
     assert cdist(places, model.basis.parts[1].centers).min(axis=1).max() < 0.06
     if mode == "joint":
+        assert je.exceptions(model, x).active.sum() == 3
         np.testing.assert_allclose(np.append(*je.rule(model)), [*SLOPE, OFFSET], atol=0.02)
 
 
@@ -45,7 +51,7 @@ def test_a_staged_rule_stays_bit_for_bit_under_weight_decay(key):
 def test_a_classifier_finds_an_island_on_the_wrong_side(key, mode):
     island = np.hypot(*(X - [0.5, -0.4]).T) < 0.22
     labels = ((X @ SLOPE > 0) ^ island).astype(int)
-    model, info = je.fit_rule(key, X, labels, units=2, classes=2, mode=mode)
+    model, info = je.fit_rule(key, X, labels, units=6, classes=2, mode=mode)
     right = je.predict_label(model, X) == labels
     assert info.ok and right.mean() > 0.96 and right[island].mean() > 0.85
     assert (je.explain(model, X)[0].argmax(axis=1) != labels)[island].all()
@@ -76,6 +82,7 @@ def test_a_rule_with_no_exceptions_stays_exact(key, slope):
     model, info = je.fit_rule(key, X, X @ slope + 7, units=6)
     assert info.ok
     np.testing.assert_allclose(je.predict(model, X), X @ slope + 7, atol=1e-3)
+    assert not je.exceptions(model, X).active.any()
 
 
 def test_noise_alone_does_not_shrink_the_rule(key):
@@ -87,9 +94,15 @@ def test_noise_alone_does_not_shrink_the_rule(key):
 def test_a_sweep_ignores_rows_of_weight_zero_and_flags_members_alone(key):
     weights = np.float32(np.arange(1000) % 10 > 0)
     ys = np.float32([Y, np.where(weights, Y, 1e20), np.where(weights, np.nan, Y)])
-    models, infos = jax.vmap(lambda y: je.fit_rule(key, X, y, units=3, weights=weights))(ys)
+    models, infos = jax.vmap(lambda y: je.fit_rule(key, X, y, units=6, weights=weights))(ys)
     assert infos.status.tolist() == [je.Status.OK, je.Status.OK, je.Status.BAD_INPUT]
     np.testing.assert_allclose(models.coef[1], models.coef[0], atol=1e-4)
+    alone, info = je.fit_rule(key, X[weights > 0], Y[weights > 0], units=6)
+    first = jax.tree.map(lambda leaf: leaf[0], models)
+    np.testing.assert_allclose(je.predict(first, X), je.predict(alone, X), atol=2e-3)
+    np.testing.assert_allclose(infos.slope_error[0], info.slope_error, rtol=1e-2)
+    found = jax.vmap(je.exceptions, (0, None))(models, X)
+    np.testing.assert_array_equal(found.rows[0], je.exceptions(first, X).rows)
 
 
 def test_the_derivative_matches_finite_differences(key, x64):
@@ -100,6 +113,157 @@ def test_the_derivative_matches_finite_differences(key, x64):
 
     expected = (slope(1 + 1e-5)[0] - slope(1 - 1e-5)[0]) / 2e-5
     np.testing.assert_allclose(slope(1.0)[1], expected, rtol=1e-4)
+
+
+def test_a_given_penalty_gives_the_public_loss_and_train_resumes(key):
+    options = {"optimizer": optax.adam, "learning_rate": 1e-3, "steps": 30, "alpha": 0.01}
+    model, info = je.fit_rule(key, X, Y, units=6, **options)
+    assert info.alpha == np.float32(0.01) and info.losses.shape == (30,)
+    np.testing.assert_allclose(info.loss, je.loss(model, X, Y, alpha=0.01), rtol=1e-3)
+    _, later = je.train(model, X, Y, opt_state=info.opt_state, **options)
+    assert later.ok and later.opt_state.step == 60
+    wild, info = je.fit_rule(key, X, Y, units=6, **options | {"learning_rate": 1e3})
+    assert info.status == je.Status.DIVERGED
+    assert je.metrics.rmse(je.predict(wild, X), TRUTH) < 0.03
+
+
+def test_all_units_keeps_every_unit_in_use(key):
+    model, info = je.fit_rule(key, X, Y, units=6, all_units=True)
+    assert info.ok and je.exceptions(model, X).active.all()
+    assert je.metrics.rmse(je.predict(model, X), TRUTH) < 0.03
+
+
+def test_folds_of_unequal_size_compile_once(key, no_compilation):
+    je.exceptions(je.fit_rule(key, X, Y, units=6)[0], X)
+    with no_compilation():
+        for rows in 997, 950:
+            je.exceptions(je.fit_rule(key, X[:rows], Y[:rows], units=6)[0], X[:rows])
+
+
+def test_standard_errors_are_those_of_least_squares(key):
+    model, info = je.fit_rule(key, X, Y, units=6)
+    found = jax.device_get(je.exceptions(model, X, info=info))
+
+    def curve(x, *p):
+        bumps = np.reshape(p[3:], (3, 5))
+        squares = np.square((x[:, None] - bumps[:, 1:3]) / bumps[:, 3:]).sum(axis=2)
+        return x @ p[:2] + p[2] + np.exp(-squares / 2) @ bumps[:, 0]
+
+    shapes = np.column_stack([found.height, found.center, found.width])[:3]
+    start = np.r_[found.slope, found.offset, shapes.ravel()].astype(float)
+    best, covariance = curve_fit(curve, X, Y, start)
+    errors = np.sqrt(np.diag(covariance))
+    assert (np.abs(start - best) < 0.2 * errors).all()
+    np.testing.assert_allclose(found.slope_error, errors[:2], rtol=0.1)
+    np.testing.assert_allclose(found.height_error[:3], errors[3::5], rtol=0.4)
+    staged = je.fit_rule(key, X, X @ SLOPE + Y - TRUTH, units=6, mode="staged")[1]
+    np.testing.assert_allclose(staged.slope_error, 0.05 / X.std(axis=0) / 1000**0.5, rtol=0.1)
+
+
+def fit_planted(table, seed=0, **options):
+    x = table.x(table.z)
+    model, info = je.fit_rule(jax.random.key(seed), x, table.y * table.y_unit, **options)
+    assert info.ok
+    return model, jax.device_get(je.exceptions(model, x, info=info))
+
+
+def inputs_of(found):
+    return sorted(np.flatnonzero(width < np.inf).tolist() for width in found.width[found.active])
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "heavy", "uneven"])
+@pytest.mark.parametrize("count", [0, 2, 4])
+def test_only_the_true_exceptions_are_found_each_on_its_own_inputs(kind, count):
+    table = tables.plant(count, (2000, 6), count, kind)
+    found = fit_planted(table)[1]
+    assert inputs_of(found) == sorted(bump.inputs.tolist() for bump in table.bumps)
+    assert (found.height[~found.active] == 0).all()
+    assert (
+        np.abs(found.slope - table.slope * table.y_unit / table.units) < 4 * found.slope_error
+    ).all()
+
+
+@pytest.mark.parametrize("size", [10, 1e3, 1e5])
+def test_a_lone_outlier_is_no_exception_and_leaves_the_rule_alone(key, size):
+    y = Y + size * (np.arange(1000) == 7)
+    model, info = je.fit_rule(key, X, y, units=6)
+    assert info.ok and je.exceptions(model, X).active.sum() == 3
+    np.testing.assert_allclose(je.rule(model)[0], SLOPE, atol=0.02)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_units_and_the_order_of_rows_and_columns_change_nothing(seed):
+    rng, table = np.random.default_rng(seed), tables.plant(10 + seed, (2000, 6), 3)
+    rows, columns, x = rng.permutation(2000), rng.permutation(6), table.x(table.z)
+    model, found = fit_planted(table)
+    moved, _ = je.fit_rule(jax.random.key(0), table.z[rows][:, columns], 5 - table.y[rows])
+    expected = np.asarray(je.predict(model, x)) / table.y_unit
+    np.testing.assert_allclose(
+        5 - je.predict(moved, table.z[:, columns]), expected, atol=0.05 * table.noise
+    )
+    again = je.exceptions(moved, table.z[:, columns])
+    np.testing.assert_allclose(
+        (again.width[:3] * table.units[None, columns]), found.width[:3, columns], rtol=0.02
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_weights_act_as_repeats_and_neither_invents_evidence(key, seed):
+    x, y, *_ = planted(seed)
+    counts = np.random.default_rng(seed).permutation([0] * 500 + [1, 3] * 250)
+    repeated, info = je.fit_rule(key, x.repeat(counts, 0), y.repeat(counts), units=6)
+    for factor in 1, 1e-4, 1e3:
+        weighted, other = je.fit_rule(key, x, y, units=6, weights=factor * counts)
+        assert je.exceptions(weighted, x).active.sum() == 3
+        np.testing.assert_allclose(je.predict(weighted, x), je.predict(repeated, x), atol=0.01)
+        np.testing.assert_allclose(other.slope_error, info.slope_error, rtol=0.02)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_two_classes_are_read_in_log_odds_whichever_comes_first(key, seed):
+    rng = np.random.default_rng(seed)
+    logits = X @ [1, -1] + 5 * np.exp(-np.square((X[:, 0] + 0.4) / 0.1) / 2) - 1
+    labels = (rng.logistic(size=1000) < logits).astype(int)
+    model, info = je.fit_rule(key, X, labels, units=6, classes=2)
+    found = je.exceptions(model, X, info=info)
+    assert inputs_of(found) == [[0]] and "log-odds of class 1" in str(found)
+    assert abs(found.height[0] - 5) < 3 * found.height_error[0] < 2.5
+    assert (np.abs(found.slope - np.array([1, -1])) < 3 * found.slope_error).all()
+    swapped = je.exceptions(je.fit_rule(key, X, 1 - labels, units=6, classes=2)[0], X)
+    np.testing.assert_allclose(swapped.height, -found.height, rtol=1e-2)
+
+
+def test_exceptions_reads_a_known_model():
+    units = je.basis.radial_at([[61, 1.2], [40, 0], [0, 0]], [[4, 0.3], [10, 1], [1, 1]])
+    units = replace(units, log_widths=units.log_widths.at[1, 1].set(30))
+    x = np.array([[61, 1.2], [65, 1.2], [67, 1.2], [40, 9], [50, 3]])
+    basis = je.basis.concat(je.basis.linear(x, standardize=False), units)
+    found = je.exceptions(je.Model(basis, np.array([0.5, -2, 2.9, -40, 0]), np.array(1234.5)), x)
+    assert found.unit.tolist() == [1, 0, 2] and found.rows.tolist() == [2, 2, 0]
+    assert str(found).splitlines() == [
+        "Rule:",
+        "  +1,230",
+        "  +0.5 × x0",
+        "  -2 × x1",
+        "Exceptions:",
+        "  -40 where x0 is 40 ± 10 (2 rows)",
+        "  +2.9 where x0 is 61 ± 4 and x1 is 1.2 ± 0.3 (2 rows)",
+    ]
+
+
+def test_a_frame_is_read_in_its_names_and_levels(key, rng, tmp_path):
+    frame = pd.DataFrame({"age": rng.uniform(20, 80, 1000), "sex": rng.choice(["f", "m"], 1000)})
+    bump = np.exp(-np.square((frame.age - 61) / 4) / 2) * (frame.sex == "f")
+    y = 0.1 * frame.age + 3 * bump + 0.01 * rng.normal(size=1000)
+    je.save(tmp_path / "rule", je.fit_rule(key, frame, y, units=6)[0])
+    model = je.load(tmp_path / "rule")
+    lines = str(je.exceptions(model, frame[["sex", "age"]])).splitlines()
+    assert lines[2] == "  +0.1 × age" and lines[3].endswith("× sex = m")
+    assert lines[5:] == [f"  +3 where age is 61 ± 4 and sex is f ({(bump > 0.5).sum()} rows)"]
+    np.testing.assert_allclose(je.explain(model, frame)[1], 3 * bump, atol=0.02)
+    labels = np.where(rng.logistic(size=1000) < 6 * bump - 2, "yes", "no")
+    model, _ = je.fit_rule(key, frame, labels, units=6)
+    assert "log-odds of yes" in str(je.exceptions(model, frame))
 
 
 def test_rule_and_explain_read_any_model_with_a_linear_part(rng):
@@ -122,3 +286,7 @@ def test_misuse_is_refused(key):
         je.fit_rule(key, X, np.arange(1000) % 3, classes=2)
     with pytest.raises(TypeError, match="no linear part"):
         je.rule(je.Model(je.basis.constant(), np.ones(1), 0.0))
+    with pytest.raises(TypeError, match="expected one set of plain Gaussian units"):
+        je.exceptions(je.Model(je.basis.linear(X), np.ones(2), np.array(0.0)), X)
+    with pytest.raises(TypeError, match="all_units is 'yes'"):
+        je.fit_rule(key, X, Y, all_units="yes")

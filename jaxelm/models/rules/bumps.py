@@ -1,0 +1,361 @@
+"""The objective of a linear rule plus Gaussian bumps, and its minimum for given inputs of each.
+
+Inputs and targets are standardised, and the rows lie along the last axis. The objective is a
+deviance, so that a fall in it can be read as a χ² statistic.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import solve_triangular
+
+from jaxelm.basis.base import STATIC
+from jaxelm.core.stages import compiled
+from jaxelm.linalg.products import matmul, nonzero, thin_matmul
+
+# The log-width on an input that a bump ignores: finite, yet too wide for rounding to notice.
+IGNORED = 30.0
+# A residual beyond this many standard deviations is an outlier, and counts linearly.
+OUTLIER = 4.0
+# A bump must cover some rows, and leave most of them to the rule.
+LEAST_ROWS, MOST_SHARE = 4.0, 0.5
+_LOG_WIDEST = float(np.log(10))
+_MOST_STEPS = 100
+# Up to this many numbers in the rows, optimising the code takes longer than it saves.
+_FEW_NUMBERS = 2**16
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """The rows, and what is known before the search.
+
+    Attributes:
+        powers: `(1 + 2·inputs, rows)`: ones, the inputs and their squares.
+        targets: `(outputs, rows)`.
+        weights: `(rows,)`.
+        sites: `(rows,)`; rows with the same inputs have the same number, below `rows`.
+        count: of the sites that have weight.
+        site_weight: their mean weight.
+        bounds: `(2, inputs)`, each input's least and greatest value.
+        binary: `(inputs,)`, whether it takes no other.
+        first: `(outputs, 1 + inputs)`, the plain linear fit.
+        staged: whether the rule stays that fit.
+        alpha: `(outputs, 1 + inputs + units)`, the penalty on the readout, against squared errors.
+        prior: `(1 + inputs + units,)`, another against the deviance.
+        classify: whether the outputs are logits.
+    """
+
+    powers: Array
+    targets: Array
+    weights: Array
+    sites: Array
+    count: Array
+    site_weight: Array
+    bounds: Array
+    binary: Array
+    first: Array
+    staged: Array
+    alpha: Array
+    prior: Array
+    classify: bool = field(metadata=STATIC)
+
+    @property
+    def linear(self) -> Array:
+        """Ones and the inputs."""
+        return self.powers[: self.first.shape[1]]
+
+    def by_site(self, values: Array) -> Array:
+        """Sums over the rows at each site, which need not be independent."""
+        return jax.ops.segment_sum(values, self.sites, len(values), mode="promise_in_bounds")
+
+
+class Params(NamedTuple):
+    """`(outputs, 1 + inputs + units)` coefficients, and `(units, inputs)` shapes."""
+
+    readout: Array
+    centers: Array
+    log_widths: Array
+
+    @property
+    def heights(self) -> Array:
+        """`(outputs, units)`."""
+        return self.readout[:, -len(self.centers) :]
+
+
+class Fit(NamedTuple):
+    """Parameters, and `(units, inputs)` flags of what each bump uses. One that uses none is off."""
+
+    params: Params
+    used: Array
+
+
+class Errors(NamedTuple):
+    """Each row's deviance; and for each output, half its slope downhill and half its curvature."""
+
+    deviance: Array
+    score: Array
+    curvature: Array
+
+
+class Survey(NamedTuple):
+    """A fit, with what it gives on the rows.
+
+    Attributes:
+        fit: within its constraints.
+        bumps: `(units, rows)` responses.
+        outputs: `(outputs, rows)`.
+        noise: each output's standard deviation about the fit; 1 for a classifier.
+        errors: at that noise.
+        whiteners: for each output, the `inverse_factor` of half the Hessian in the readout.
+    """
+
+    fit: Fit
+    bumps: Array
+    outputs: Array
+    noise: Array
+    errors: Errors
+    whiteners: Array
+
+
+def stage(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a function of a `Problem` that runs many times, as a cold stage if that is small."""
+    quick, optimised = compiled(cold=True)(body), compiled()(body)
+
+    @functools.wraps(body)
+    def run(problem: Problem, *args: Any) -> Any:
+        return (quick if problem.powers.size <= _FEW_NUMBERS else optimised)(problem, *args)
+
+    return run
+
+
+def free_columns(problem: Problem, used: Array) -> Array:
+    """Which columns of the readout may move."""
+    return jnp.append(jnp.full(problem.first.shape[1], ~problem.staged), used.any(axis=1))
+
+
+def constrain(problem: Problem, params: Params, used: Array) -> Params:
+    """The nearest parameters that are allowed. A centre stays among its input's values."""
+    fixed = jnp.pad(problem.first, ((0, 0), (0, len(used))))
+    low, high = problem.bounds[:1], problem.bounds[1:]
+    ends = jnp.where(2 * params.centers < low + high, low, high)
+    centers = jnp.where(problem.binary[None], ends, _clip(params.centers, low, high))
+    # The expanded square would lose a narrower bump to rounding.
+    narrowest = jnp.log((jnp.abs(centers) + 0.1) / 300)
+    return Params(
+        jnp.where(free_columns(problem, used)[None], params.readout, fixed),
+        jnp.where(used, centers, 0),
+        jnp.where(used, _clip(params.log_widths, narrowest, _LOG_WIDEST), IGNORED),
+    )
+
+
+def responses(powers: Array, centers: Array, log_widths: Array) -> Array:
+    """`(units, rows)`, by one product."""
+    precision = jnp.exp(-2 * log_widths)
+    pull = precision * centers
+    factors = [-(pull * centers).sum(axis=1, keepdims=True) / 2, pull, -precision / 2]
+    return jnp.exp(thin_matmul(jnp.concatenate(factors, axis=1), powers))
+
+
+def evaluate(problem: Problem, params: Params) -> tuple[Array, Array]:
+    """The bumps' responses, and the model's outputs."""
+    bumps = responses(problem.powers, params.centers, params.log_widths)
+    rule = matmul(params.readout[:, : problem.first.shape[1]], problem.linear)
+    return bumps, rule + matmul(params.heights, bumps)
+
+
+def errors(problem: Problem, outputs: Array, noise: Array) -> Errors:
+    """Twice the cross-entropy; or the loss of Huber (1964), in units of the noise."""
+    if problem.classify:
+        logs = jax.nn.log_softmax(outputs, axis=0)
+        chances = jnp.exp(logs)
+        deviance = -2 * (problem.targets * logs).sum(axis=0)
+        return Errors(deviance, problem.targets - chances, chances * (1 - chances))
+    residuals = (problem.targets - outputs) / noise[:, None]
+    clipped = jnp.clip(residuals, -OUTLIER, OUTLIER)
+    deviance = (clipped * (2 * residuals - clipped)).sum(axis=0)
+    curvature = jnp.broadcast_to(noise[:, None] ** -2, outputs.shape)
+    return Errors(deviance, clipped / noise[:, None], curvature)
+
+
+def penalties(problem: Problem, noise: Array) -> Array:
+    """The factor on the square of each number in the readout."""
+    return problem.alpha / jnp.square(noise)[:, None] + problem.prior[None]
+
+
+def objective(problem: Problem, params: Params, used: Array, noise: Array) -> Array:
+    """The deviance, the penalty, and a barrier against bumps that are too wide or too narrow."""
+    params = constrain(problem, params, used)
+    bumps, outputs = evaluate(problem, params)
+    deviance = matmul(errors(problem, outputs, noise).deviance, problem.weights)
+    share = matmul(bumps, problem.weights) / (problem.site_weight * problem.count)
+    rows = matmul(jnp.square(bumps), problem.weights) / problem.site_weight
+    too_wide, too_narrow = jax.nn.relu(share / MOST_SHARE - 1), jax.nn.relu(1 - rows / LEAST_ROWS)
+    barrier = problem.site_weight * (problem.count * too_wide**2 + 100 * too_narrow**2)
+    penalty = (penalties(problem, noise) * jnp.square(params.readout)).sum()
+    return deviance + penalty + jnp.where(used.any(axis=1), barrier, 0).sum()
+
+
+def estimate_noise(problem: Problem, params: Params, bumps: Array, outputs: Array) -> Array:
+    """The root mean square of the residuals, themselves clipped: Huber's second proposal."""
+    if problem.classify:
+        return jnp.ones_like(outputs[:, 0])
+    shares = problem.weights / (problem.site_weight * problem.count)
+    squares = jnp.square(problem.targets - outputs)
+    # Without noise, rounding must not pass for an exception.
+    floor = matmul(jnp.square(1e-3 * matmul(params.heights, bumps)), shares) + 1e-11
+
+    def clip(_: int, variance: Array) -> Array:
+        return matmul(jnp.minimum(squares, OUTLIER**2 * variance[:, None]), shares) + floor
+
+    return jnp.sqrt(lax.fori_loop(0, 20, clip, jnp.full_like(floor, jnp.inf)))
+
+
+def inverse_factor(gram: Array, free: Array) -> Array:
+    """`W` such that `Wᵀ W` inverts the `free` part of a Gram matrix, whatever its rank."""
+    scale = free * lax.rsqrt(nonzero(jnp.diag(gram)))
+    shift = jnp.where(free, 16 * jnp.finfo(gram.dtype).eps * len(gram) ** 0.5, 1)
+    balanced = gram * jnp.outer(scale, scale) + jnp.diag(shift)
+    factor = lax.linalg.cholesky(balanced, symmetrize_input=False)
+    return solve_triangular(factor, jnp.diag(scale), lower=True)
+
+
+@stage
+def survey(problem: Problem, fit: Fit) -> Survey:
+    """What every step of the search needs to know of a fit."""
+    params = constrain(problem, *fit)
+    bumps, outputs = evaluate(problem, params)
+    noise = estimate_noise(problem, params, bumps, outputs)
+    found, design = errors(problem, outputs, noise), jnp.concatenate([problem.linear, bumps])
+
+    def whiten(output: tuple[Array, Array]) -> Array:
+        gram = matmul(design * (problem.weights * output[0])[None], design.T)
+        return inverse_factor(gram + jnp.diag(output[1] + 1e-6), free_columns(problem, fit.used))
+
+    whiteners = lax.map(whiten, (found.curvature, penalties(problem, noise)))
+    return Survey(Fit(params, fit.used), bumps, outputs, noise, found, whiteners)
+
+
+def coordinates(problem: Problem, at: Survey) -> tuple[Array, Callable[[Array], Params]]:
+    """A zero vector, and a map from such vectors to parameters that makes the Hessian near 1."""
+    start, used = at.fit
+    # The curvatures in a bump's shape, were the rows spread evenly under it.
+    masses = matmul(jnp.square(start.heights).T, at.errors.curvature) * jnp.square(at.bumps)
+    reach = lax.rsqrt(matmul(masses, problem.weights) + problem.site_weight)
+    widths = jnp.exp(jnp.minimum(start.log_widths, _LOG_WIDEST))
+    stretch = used * reach[:, None] * jnp.maximum(widths, 1)
+    flat, unravel = ravel_pytree(start)
+
+    def moved(vector: Array) -> Params:
+        step = unravel(vector)
+        return Params(
+            start.readout + (step.readout[:, :, None] * at.whiteners).sum(axis=1) / 2**0.5,
+            start.centers + step.centers * stretch * widths,
+            start.log_widths + step.log_widths * stretch,
+        )
+
+    return jnp.zeros_like(flat), moved
+
+
+@stage
+def refine(problem: Problem, at: Survey) -> Fit:
+    """The nearest minimum."""
+    zero, moved = coordinates(problem, at)
+    tolerance = 30 * jnp.finfo(zero.dtype).eps ** 0.5 * problem.site_weight
+    best = _minimise(lambda v: objective(problem, moved(v), at.fit.used, at.noise), zero, tolerance)
+    return Fit(moved(best), at.fit.used)
+
+
+@jax.custom_jvp
+def as_minimum(problem: Problem, at: Survey, value: Array) -> tuple[Params, Array]:
+    """A minimum's parameters and its `mean_loss`, with implicit derivatives in the problem."""
+    return at.fit.params, value
+
+
+@as_minimum.defjvp
+def _as_minimum_jvp(primals: Any, tangents: Any) -> Any:
+    (problem, at, value), change = primals, tangents[0]
+    zero, moved = coordinates(problem, at)
+
+    def answer(problem: Problem, vector: Array) -> tuple[Params, Array]:
+        params = constrain(problem, moved(vector), at.fit.used)
+        return params, estimate_noise(problem, params, *evaluate(problem, params))
+
+    def gradient(problem: Problem, vector: Array) -> Array:
+        noise = answer(problem, vector)[1]
+        return jax.grad(lambda v: objective(problem, moved(v), at.fit.used, noise))(vector)
+
+    def results(problem: Problem, vector: Array) -> tuple[Params, Array]:
+        params, noise = answer(problem, vector)
+        return params, mean_loss(problem, params, at.fit.used, noise)
+
+    identity = jnp.eye(len(zero), dtype=zero.dtype)
+    hessian = lax.map(jax.linearize(functools.partial(gradient, problem), zero)[1], identity).T
+    # The shift holds still what is fixed, or pressed against a bound.
+    hessian += 100 * jnp.finfo(zero.dtype).eps * identity
+    push = jax.jvp(lambda problem: gradient(problem, zero), (problem,), (change,))[1]
+    step = -jnp.linalg.solve(hessian, push)
+    return (at.fit.params, value), jax.jvp(results, (problem, zero), (change, step))[1]
+
+
+def mean_loss(problem: Problem, params: Params, used: Array, noise: Array) -> Array:
+    """The objective as a mean squared error, or a mean cross-entropy."""
+    terms = problem.site_weight * problem.count * (2 if problem.classify else len(noise))
+    return objective(problem, params, used, noise) * jnp.square(noise).mean() / terms
+
+
+def pick(flag: Array, chosen: Any, otherwise: Any) -> Any:
+    """`select`, as one branch: that compiles sooner than a `where` for each leaf."""
+    return lax.cond(flag, lambda: chosen, lambda: otherwise)
+
+
+class _Iterate(NamedTuple):
+    point: Array
+    value: Any
+    slope: Any
+    move: Array
+    memory: Any
+
+
+def _minimise(function: Callable[[Array], Array], start: Array, tolerance: Array) -> Array:
+    """L-BFGS with backtracking. `optax.lbfgs` would compile the function several times."""
+    lbfgs = optax.scale_by_lbfgs()
+
+    def attempt(state: tuple[Array, _Iterate]) -> tuple[Array, _Iterate]:
+        count, now = state
+        point = now.point + now.move
+        value, gradient = jax.value_and_grad(function)(point)
+
+        def turn() -> tuple[Array, Any]:
+            return lbfgs.update(gradient, now.memory, point)
+
+        def take() -> _Iterate:
+            # A pair of negative curvature would turn later directions uphill.
+            convex = matmul(gradient, now.move) > now.slope
+            uphill, memory = lax.cond(convex, turn, lambda: (-2 * now.move, now.memory))
+            return _Iterate(point, value, -matmul(gradient, uphill), -uphill, memory)
+
+        def shorten() -> _Iterate:
+            return now._replace(slope=now.slope / 4, move=now.move / 4)
+
+        return count + 1, lax.cond(value <= now.value, take, shorten)
+
+    def promising(state: tuple[Array, _Iterate]) -> Array:
+        return (state[0] < _MOST_STEPS) & (state[1].slope < -tolerance)
+
+    infinity = np.array(np.inf, start.dtype)
+    first = _Iterate(start, infinity, -infinity, jnp.zeros_like(start), lbfgs.init(start))
+    return lax.while_loop(promising, attempt, (jnp.int32(0), first))[1].point
+
+
+def _clip(values: Array, low: Any, high: Any) -> Array:
+    # At a bound the whole gradient must pass, or nothing could leave it.
+    return jnp.where(values < low, low, jnp.where(values > high, high, values))

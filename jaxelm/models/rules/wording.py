@@ -1,0 +1,90 @@
+"""A rule and its exceptions in words."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxelm.table.encoding import Encoder
+
+
+def describe(found: Any) -> str:
+    """The text of an `Exceptions` record that is on the host."""
+    names = input_names(found.encoder, len(found.slope))
+    lines = [f"Rule{_subject(found.classes)}:", f"  {_signed(found.offset)}"]
+    terms = [f"{_signed(slope)} × {name}" for slope, name in zip(found.slope, names, strict=True)]
+    longest = max(map(len, terms))
+    for at, term in enumerate(terms):
+        lines.append(f"  {term:{longest}}{_error(found.slope_error, at)}".rstrip())
+    lines.append("Exceptions:" if found.active.any() else "No exceptions.")
+    for at in np.flatnonzero(found.active).tolist():
+        count = f"{found.rows[at]:,} row{'s' * int(found.rows[at] != 1)}"
+        lines.append(f"  {sentence(found, at)} ({count}){_error(found.height_error, at)}")
+    return "\n".join(lines)
+
+
+def sentence(found: Any, at: int) -> str:
+    """One exception, with its inputs in the table's order."""
+    center, width = found.center[at], found.width[at]
+    places = [
+        _place(found.encoder, i, center[i], width[i])
+        for i in np.flatnonzero(width < np.inf).tolist()
+    ]
+    where = f"where {' and '.join(places)}" if places else "everywhere"
+    return f"{_signed(found.height[at])} {where}"
+
+
+def input_names(encoder: Encoder | None, count: int) -> list[str]:
+    """The names of a frame's features, or x0, x1 and so on."""
+    return list(map(str, encoder.features)) if encoder else [f"x{at}" for at in range(count)]
+
+
+def _subject(classes: tuple[str, ...] | None) -> str:
+    if classes is None:
+        return ""
+    if len(classes) == 2:
+        return f", in log-odds of {classes[1]}"
+    return f", in scores of [{', '.join(classes)}]"
+
+
+def _place(encoder: Encoder | None, at: int, center: float, width: float) -> str:
+    if encoder is None:
+        return f"x{at} is {_range(center, width)}"
+    feature = encoder.features[at]
+    if feature.kind in ("level", "missing"):
+        level: Any = "missing" if feature.detail is None else feature.detail
+        levels = next(column.levels for column in encoder.columns if column.name == feature.column)
+        if center < 0.5:
+            others = [other for other in levels if other != level]
+            level = others[0] if len(others) == 1 and level in levels else f"not {level}"
+        elsewhere = np.exp(-0.5 / float(width) ** 2)
+        return f"{feature.column} is {level}" + f" (else × {elsewhere:.2f})" * bool(
+            elsewhere > 0.05
+        )
+    if feature.kind in ("date", "rank"):
+        steps = "days" if feature.kind == "date" else "levels"
+        center = np.round(center) if width > 1 else center
+        return f"{feature.column} is {encoder.in_words(at, center)} ± {_digits(width, 2)} {steps}"
+    return f"{feature} is {_range(center, width)}"
+
+
+def _range(center: float, width: float) -> str:
+    """The centre, to the last digit shown of the width."""
+    center = round(float(center), 1 - int(np.floor(np.log10(width)))) + 0.0
+    return f"{_digits(center, 12)} ± {_digits(width, 2)}"
+
+
+def _error(errors: Any, at: int) -> str:
+    return "" if errors is None else f"  s.e. {_each(errors[at], 2, '')}"
+
+
+def _signed(values: Any) -> str:
+    return _each(values, 3, "+")
+
+
+def _each(values: Any, digits: int, sign: str) -> str:
+    words = [_digits(value, digits, sign) for value in np.ravel(values)]
+    return f"[{', '.join(words)}]" if np.ndim(values) else words[0]
+
+
+def _digits(value: float, digits: int, sign: str = "") -> str:
+    return f"{float(f'{value:.{digits}g}'):{sign},.{max(digits, 9)}g}"
