@@ -1,7 +1,7 @@
-"""Untuned test errors on the public tables, beside gradient boosting and other peers.
+"""Untuned test errors on the public tables, beside CatBoost and other peers.
 
-Three shuffled 80/20 splits of at most 12,000 rows. The error is the RMSE or the error rate, and
-the time is the fit's process CPU time, compilation aside: pin the process to one core.
+Three shuffled 80/20 splits of at most 6,000 rows. The error is the RMSE or the log loss, and the
+time is the fit's process CPU time, compilation aside: pin the process to one core.
 """
 
 import argparse
@@ -13,159 +13,180 @@ import jax
 import numpy as np
 import pandas as pd
 from scipy.stats import gmean
-from sklearn import ensemble, neural_network, svm
-from sklearn.compose import TransformedTargetRegressor
+from sklearn import compose, ensemble, gaussian_process, neural_network
+from sklearn.gaussian_process import kernels
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 import jaxelm as je
 from benchmarks import tables
 
-MAX_ROWS, SPLITS, ELM_UNITS = 12_000, 3, 512
-LONG_BOOSTING = {
-    "max_iter": 1000,
-    "learning_rate": 0.05,
-    "early_stopping": True,
-    "n_iter_no_change": 30,
-    "min_samples_leaf": 5,
-}
+MAX_ROWS, SPLITS = 6_000, 3
+# The exact Gaussian process takes tables up to this size, and a length scale for so many inputs.
+GP_ROWS, GP_INPUTS = 1_100, 20
+LEAST_CHANCE = 1e-7
 COLUMNS = ["table", "method", "split", "error", "seconds"]
+TEXT = compose.make_column_selector(dtype_exclude="number")
+# Small and large, numeric and mixed, values and labels.
+TIMED = ("abalone", "concrete", "kin8nm", "phoneme", "segment", "attrition", "saratoga", "titanic")
 
-# Each method takes `(x, y, classes, seed)`, fits, and gives the function that predicts.
+# Each method takes `(frame, y, classes, seed)`, fits, and gives the function that predicts
+# values or probabilities.
 
 
-def ours(fit, **options):
-    def method(x, y, classes, seed):
-        model, info = fit(jax.random.key(seed), x, y, classes=classes, **options)
+def ours(fit):
+    def method(frame, y, classes, seed):
+        model, info = fit(jax.random.key(seed), frame, y, classes=classes)
         assert info.ok, je.Status(int(info.status))
-        return lambda x: (je.predict_label if classes else je.predict)(model, x)
+        return lambda frame: (je.predict_proba if classes else je.predict)(model, frame)
 
     return method
 
 
-def boosting(**options):
-    def method(x, y, classes, seed):
-        kind = "Classifier" if classes else "Regressor"
-        booster = getattr(ensemble, f"HistGradientBoosting{kind}")
-        return booster(random_state=seed, **options).fit(*stratifiable(x, y, classes)).predict
+def peer(estimator, frame, y, classes):
+    """Fits an estimator with scikit-learn's interface."""
+    estimator.fit(with_days(frame), y)
 
-    return method
-
-
-def stratifiable(x, y, classes):
-    """Without a class of one row, which scikit-learn's early stopping refuses."""
-    kept = np.bincount(y)[y] > 1 if classes else slice(None)
-    return x[kept], y[kept]
-
-
-def standardized(estimator, x, y, classes):
-    estimator = make_pipeline(StandardScaler(), estimator)
-    if not classes:
-        estimator = TransformedTargetRegressor(estimator, transformer=StandardScaler())
-    return estimator.fit(x, y).predict
-
-
-def mlp(x, y, classes, seed):
-    network = neural_network.MLPClassifier if classes else neural_network.MLPRegressor
-    options = {"early_stopping": True, "max_iter": 500, "n_iter_no_change": 20}
-    network = network(hidden_layer_sizes=(128, 128), random_state=seed, **options)
-    return standardized(network, *stratifiable(x, y, classes), classes)
-
-
-def gaussian_svm(x, y, classes, seed):
-    return standardized(svm.SVC() if classes else svm.SVR(), x, y, classes)
-
-
-def erbf(x, y, classes, seed):
-    from erbf import ERBFRegressor
-
-    return standardized(ERBFRegressor(random_state=seed), x, y, classes)
-
-
-def hpelm(x, y, classes, seed):
-    from hpelm import ELM
-
-    targets = np.eye(classes)[y] if classes else y[:, None]
-    of_x, of_y = StandardScaler().fit(x), StandardScaler().fit(targets)
-    np.random.seed(seed)  # hpelm draws from the global generator.
-    elm = ELM(x.shape[1], targets.shape[1])
-    elm.add_neurons(ELM_UNITS, "tanh")
-    elm.train(of_x.transform(x), of_y.transform(targets))
-
-    def predict(x):
-        values = of_y.inverse_transform(elm.predict(of_x.transform(x)))
-        return values.argmax(axis=1) if classes else values[:, 0]
+    def predict(frame):
+        if not classes:
+            return estimator.predict(with_days(frame))
+        chances = np.zeros((len(frame), classes))
+        chances[:, estimator.classes_] = estimator.predict_proba(with_days(frame))
+        return chances
 
     return predict
 
 
+def with_days(frame):
+    """With dates as numbers and no missing text, as the peers need it."""
+    text = {name: frame[name].fillna("missing").astype(object) for name in TEXT(frame)}
+    for name, column in text.items():
+        if column.str.fullmatch(r"\d{4}-\d\d-\d\d").all():
+            text[name] = (pd.to_datetime(column) - pd.Timestamp(0)).dt.days
+    return frame.assign(**text)
+
+
+def standardized(estimator, classes):
+    """Behind one-hot text and standardised numbers, with medians in their gaps."""
+    one_hot = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    numbers = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
+    columns = compose.make_column_transformer((one_hot, TEXT), remainder=numbers)
+    estimator = make_pipeline(columns, estimator)
+    if classes:
+        return estimator
+    return compose.TransformedTargetRegressor(estimator, transformer=StandardScaler())
+
+
+def catboost(frame, y, classes, seed):
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
+    booster = (CatBoostClassifier if classes else CatBoostRegressor)(
+        cat_features=TEXT(with_days(frame)),
+        random_seed=seed,
+        thread_count=1,
+        verbose=False,
+        allow_writing_files=False,
+    )
+    return peer(booster, frame, y, classes)
+
+
+def boosting(frame, y, classes, seed):
+    booster = getattr(ensemble, f"HistGradientBoosting{'Classifier' if classes else 'Regressor'}")
+    booster = booster(random_state=seed, categorical_features=range(len(TEXT(with_days(frame)))))
+    codes = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, max_categories=255)
+    columns = compose.make_column_transformer((codes, TEXT), remainder="passthrough")
+    booster.set_params(categorical_features=list(booster.categorical_features) or None)
+    return peer(make_pipeline(columns, booster), frame, y, classes)
+
+
+def mlp(frame, y, classes, seed):
+    network = neural_network.MLPClassifier if classes else neural_network.MLPRegressor
+    options = {"early_stopping": True, "max_iter": 500, "n_iter_no_change": 20}
+    network = network(hidden_layer_sizes=(128, 128), random_state=seed, **options)
+    # Its early stopping refuses a class of one row.
+    kept = np.bincount(y)[y] > 1 if classes else slice(None)
+    return peer(standardized(network, classes), frame[kept], y[kept], classes)
+
+
+def exact_gp(frame, y, classes, seed):
+    inputs = frame.shape[1]
+    each = not TEXT(frame) and inputs <= GP_INPUTS
+    kernel = 1.0 * kernels.Matern(np.full(inputs if each else 1, inputs**0.5), nu=2.5)
+    if classes:
+        process = gaussian_process.GaussianProcessClassifier(kernel)
+    else:
+        process = gaussian_process.GaussianProcessRegressor(kernel + kernels.WhiteKernel(0.1))
+    return peer(standardized(process, classes), frame, y, classes)
+
+
 METHODS = {
     "fit_rbf": ours(je.fit_rbf),
-    "boosting": boosting(),
-    "long_boosting": boosting(**LONG_BOOSTING),
+    "catboost": catboost,
+    "boosting": boosting,
     "mlp": mlp,
-    "svm": gaussian_svm,
-    "erbf": erbf,
-    "fit_elm": ours(je.fit_elm, units=ELM_UNITS),
-    "hpelm": hpelm,
+    "exact_gp": exact_gp,
+    "fit_elm": ours(je.fit_elm),
 }
+
+
+def test_error(guess, y, classes):
+    """The log loss of probabilities, or the RMSE of values."""
+    guess = np.asarray(guess, np.float64)
+    if classes:
+        return -np.log(np.maximum(guess[np.arange(len(y)), y], LEAST_CHANCE)).mean()
+    return np.mean((guess - y) ** 2) ** 0.5
 
 
 def measure(table, method, split):
     """The test error and the fitting time of one method on one split."""
-    x, y, classes = tables.load(table)
-    x, y, x_test, y_test = tables.split(x, y, split, max_rows=MAX_ROWS)
-    start = time.process_time()
+    frame, y, classes = tables.read(table)
+    if method == "exact_gp" and len(y) > GP_ROWS:
+        return np.nan, np.nan
+    frame, y, unseen, y_test = tables.split(frame, y, split, max_rows=MAX_ROWS)
     with warnings.catch_warnings(action="ignore"):
-        predict = METHODS[method](x, y, classes, split)
-    seconds = time.process_time() - start
-    guess = np.asarray(predict(x_test))
-    return np.mean(guess != y_test) if classes else np.mean((guess - y_test) ** 2) ** 0.5, seconds
+        start = time.process_time()
+        predict = METHODS[method](frame, y, classes, split)
+        seconds = time.process_time() - start
+        return test_error(predict(unseen), y_test, classes), seconds
 
 
-def run(names=tables.REGRESSION + tables.CLASSIFICATION, methods=METHODS, splits=SPLITS, file=None):
+def run(names=tables.NUMERIC + tables.MIXED, methods=METHODS, splits=SPLITS, file=None):
     """One row for each table, method and split. Rows already in `file` are not measured again."""
     known = pd.read_csv(file).to_numpy().tolist() if file and file.exists() else []
     for table in names:
         for method in methods:
-            if method == "erbf" and table in tables.CLASSIFICATION:
-                continue
             for split in range(splits):
                 if not any(row[:3] == [table, method, split] for row in known):
                     known.append([table, method, split, *measure(table, method, split)])
                     if file:
                         pd.DataFrame(known, columns=COLUMNS).to_csv(file, index=False)
     results = pd.DataFrame(known, columns=COLUMNS)
-    return results[results.table.isin(names) & results.method.isin(methods)]
+    wanted = results.table.isin(names) & results.method.isin(methods) & (results.split < splits)
+    return results[wanted]
 
 
 def report(results):
-    """Markdown tables of mean errors, with the ratios to the better boosting on each table."""
+    """Markdown tables of CatBoost's mean error, and of the others' as ratios to it."""
     grouped = results.groupby(["table", "method"])
-    # The median time leaves out the first split's compilation.
-    errors, seconds = grouped.error.mean().unstack(), grouped.seconds.median().unstack()
-    best = errors[["boosting", "long_boosting"]].idxmin(axis=1)
-    baseline, its_time = (
-        pd.Series({table: frame.at[table, best[table]] for table in best.index})
-        for frame in (errors, seconds)
-    )
-    methods = [method for method in METHODS if method in errors]
+    # The least time leaves out compilation.
+    errors, seconds = grouped.error.mean().unstack(), grouped.seconds.min().unstack()
+    others = [method for method in METHODS if method in errors and method != "catboost"]
+    ratios = errors[others].div(errors.catboost, axis=0)
+    if "fit_rbf" in ratios:
+        ratios["time ratio"] = seconds.fit_rbf / seconds.catboost
     lines = []
-    for title, names in ("RMSE", tables.REGRESSION), ("error rate", tables.CLASSIFICATION):
-        names = [name for name in names if name in errors.index]
-        counted = [name for name in names if name != "shuttle"]
-        if not counted:
+    for title, names in ("mixed", tables.MIXED), ("numeric", tables.NUMERIC):
+        shown = ratios[ratios.index.isin(names)].copy()
+        if shown.empty:
             continue
-        shown = errors.loc[names, methods].dropna(axis=1, how="all")
-        cells = shown.map(lambda error: f"{error:.4g}" if error < 1e4 else f"{error:.0f}")
-        ratios = shown.div(baseline[names], axis=0).loc[counted]
-        cells.loc["ratio to the baseline"] = ratios.apply(gmean).map("{:.3f}".format)
-        if "fit_rbf" in shown:
-            for label, ratio, form in (
-                ("error ratio", errors.fit_rbf / baseline, "{:.2f}"),
-                ("time ratio", seconds.fit_rbf / its_time, "{:.1f}"),
-            ):
-                cells[label] = [*map(form.format, [*ratio[names], gmean(ratio[counted])])]
+        shown.loc["geometric mean"] = shown.apply(gmean)
+        cells = shown.map(lambda ratio: "" if np.isnan(ratio) else f"{ratio:.3f}")
+        own = errors.catboost.map(lambda error: f"{error:.4g}" if error < 1e4 else f"{error:.0f}")
+        cells.insert(0, "CatBoost's error", own.reindex(cells.index, fill_value=""))
+        if "fit_rbf" in ratios:
+            took = seconds.fit_rbf.map("{:.1f}".format)
+            cells["seconds"] = took.reindex(cells.index, fill_value="")
         rows = [[title, *cells], ["---"] * (cells.shape[1] + 1), *cells.itertuples()]
         lines += ["| " + " | ".join(row) + " |" for row in rows] + [""]
     return "\n".join(lines)
@@ -173,13 +194,16 @@ def report(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    names = tables.REGRESSION + tables.CLASSIFICATION
+    names = tables.NUMERIC + tables.MIXED
     parser.add_argument("--tables", nargs="+", choices=names, default=names)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--splits", type=int, default=SPLITS)
     parser.add_argument("--results", type=Path, help="a CSV file that keeps what was measured")
+    parser.add_argument("--timings", action="store_true", help="only fit_rbf, on eight tables")
     options = parser.parse_args()
-    methods = list(dict.fromkeys([*options.methods, "boosting", "long_boosting"]))
+    if options.timings:
+        options.tables, options.methods, options.splits = TIMED, ["fit_rbf"], 2
+    methods = list(dict.fromkeys([*options.methods, "catboost"]))
     print(report(run(options.tables, methods, options.splits, options.results)))
 
 

@@ -31,22 +31,31 @@ CLASSIFICATION = (
     "segment",
     "shuttle",
 )
+NUMERIC = REGRESSION + CLASSIFICATION
+# These have text columns, dates or missing cells.
+MIXED_REGRESSION = ("hotel_rates", "sacramento", "saratoga", "slid", "texas_housing", "wage")
+MIXED = (*MIXED_REGRESSION, "attrition", "lending_club", "taxi", "titanic")
 
 
-def load(name: str) -> tuple[np.ndarray, np.ndarray, int | None]:
-    """Return ``(x, y, classes)`` in raw units, with text inputs one-hot.
+def read(name: str) -> tuple[pd.DataFrame, np.ndarray, int | None]:
+    """Return ``(frame, y, classes)``, with the inputs as ``read_csv`` gives them.
 
     Labels become ``0 … classes − 1``. For a regression table ``classes`` is None.
     """
-    if name not in REGRESSION + CLASSIFICATION:
-        raise ValueError(f"No table {name!r}: choose from {REGRESSION + CLASSIFICATION}.")
-    frame = pd.read_csv(DATA / f"{name}.csv")
-    target = frame.pop("target")
-    x = pd.get_dummies(frame).to_numpy(np.float64)
-    if name in REGRESSION:
-        return x, target.to_numpy(np.float64), None
+    if name not in NUMERIC + MIXED:
+        raise ValueError(f"No table {name!r}: choose from {NUMERIC + MIXED}.")
+    frame = pd.read_csv((DATA.parent / "mixed" if name in MIXED else DATA) / f"{name}.csv")
+    target = frame.pop(frame.columns[-1])
+    if name in REGRESSION + MIXED_REGRESSION:
+        return frame, target.to_numpy(np.float64), None
     labels, names = pd.factorize(target, sort=True)
-    return x, labels, len(names)
+    return frame, labels, len(names)
+
+
+def load(name: str) -> tuple[np.ndarray, np.ndarray, int | None]:
+    """`read` for a numeric table, with the inputs as an array and any text one-hot."""
+    frame, y, classes = read(name)
+    return pd.get_dummies(frame).to_numpy(np.float64), y, classes
 
 
 def split(
@@ -60,4 +69,4 @@ def split(
     """Shuffle, keep at most ``max_rows`` and return ``(x, y, x_test, y_test)``."""
     rows = np.random.default_rng(seed).permutation(len(x))[:max_rows]
     test, train = np.split(rows, [round(test_share * len(rows))])
-    return x[train], y[train], x[test], y[test]
+    return x.take(train, axis=0), y[train], x.take(test, axis=0), y[test]

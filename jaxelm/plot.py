@@ -175,7 +175,7 @@ def rule(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
         ax.legend()
         return ax
     found = jax.device_get(exceptions(model, x))
-    y = np.asarray(as_model_data(bare, x, y).y)
+    y = np.asarray(as_model_data(bare, x, y)[1].y)
     panels = 1 + int(found.active.sum())
     shape = -(-panels // _PANELS_ACROSS), min(panels, _PANELS_ACROSS)
     if ax is None:

@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
-from scipy.stats import skew
-from sklearn.ensemble import HistGradientBoostingClassifier
+from scipy.stats import gmean, skew
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
 import jaxelm as je
 from benchmarks import tables
 from jaxelm import plot
 from jaxelm.core.data import as_inputs
-from jaxelm.models import preparation
 
 ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
-# 45 units make two groups, one of them padded. Weights always come, so that most tests share
+# 45 units make one group, and 55 make two. Weights always come, so that most tests share
 # one compilation.
 fit = functools.partial(je.fit_rbf, units=UNITS, steps=STEPS, weights=np.ones(ROWS, np.float32))
 
@@ -96,6 +96,14 @@ def test_skewed_inputs_are_warped_and_even_ones_are_not(key, data):
     assert np.median(np.abs(100 * moved / np.exp(radial.log_widths) - 1)) < 0.02
 
 
+def test_a_radial_basis_takes_the_same_warp(key, data):
+    x = np.exp(2 * data[0])
+    radial = je.basis.radial(key, x, 4, warp=True)
+    warped = np.asarray(radial.scaler(as_inputs(x)))
+    assert np.abs(skew(warped)).max() < 0.5
+    np.testing.assert_allclose([warped.mean(0), warped.std(0)], [[0, 0], [1, 1]], atol=1e-4)
+
+
 def test_rows_of_weight_zero_influence_nothing(key, data):
     x, y, x_test, y_test = data
     weights = (np.arange(ROWS) % 4 > 0).astype(np.float32)
@@ -164,6 +172,8 @@ def test_a_sweep_with_given_penalties_in_float64(key, data, x64):
     np.testing.assert_array_equal(infos.alpha, alphas)
     assert models.coef.dtype == np.float64 and np.isnan(models.coef[4:]).all()
     assert len(set(infos.loss[:4].tolist())) == 4
+    alone = je.fit_rbf(key, x, y, units=5, steps=8, alpha=1.0, learning_rate=0.1)[0]
+    np.testing.assert_allclose(alone.coef, models.coef[1], rtol=1e-6)
     for member in range(4):
         model = jax.tree.map(lambda leaf, member=member: leaf[member], models)
         reference = Ridge(alphas[member], solver="svd").fit(je.features(model.basis, x), y)
@@ -220,13 +230,63 @@ def test_many_rows_need_no_large_array(key):
     assert program.memory_analysis().temp_size_in_bytes < rows * 100 * 4 / 2
 
 
-@pytest.mark.parametrize("count", [1, 7, 8, 9, 203, 5000])
-def test_folds_part_the_rows(count):
-    with jax.disable_jit():
-        folds = [preparation.fold(count, np.int32(index)) for index in (0, 6)]
-    for kept, held_out in folds:
-        assert sorted([*kept.tolist(), *held_out.tolist()]) == list(range(count)) and kept[0] == 0
-    assert not set(folds[0][1].tolist()) & set(folds[1][1].tolist())
+def test_inputs_that_mean_nothing_are_screened_out_without_a_leak(key, rng):
+    x, x_test = rng.normal(size=(2, 128, 300))
+    run = functools.partial(je.fit_rbf, key, x, units=64, steps=40)
+    model, info = run(np.tanh(2 * x[:, 250]))
+    assert info.ok and rmse(model, x_test, np.tanh(2 * x_test[:, 250])) < 0.3
+    assert rmse(run(rng.normal(size=128))[0], x_test, 0) < 0.4
+
+
+def test_other_row_counts_compile_nothing_and_padding_never_shows(key, data, no_compilation):
+    x, y, x_test, _ = data
+    fit(key, x, y)
+    with no_compilation():
+        model, info = fit(key, x[:195], y[:195], weights=np.ones(195, np.float32))
+    weights = np.float32(np.arange(ROWS) < 195)
+    padded, its = fit(key, x, y, weights=weights)
+    np.testing.assert_array_equal(je.predict(model, x_test), je.predict(padded, x_test))
+    assert info.loss == its.loss
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_order_of_rows_and_columns_and_repeats_for_weights_matter_no_more_than_the_key(seed):
+    rng, keys = np.random.default_rng(seed), jax.random.split(jax.random.key(seed), 2)
+    x, x_test = rng.uniform(-2, 2, (2, ROWS, 2))
+    y, ones = truth(x) + NOISE * rng.normal(size=ROWS), np.ones(ROWS, np.float32)
+    counts = np.float32(1 + (np.arange(ROWS) < 50))
+    order, repeats = np.argsort(y), np.repeat(np.arange(ROWS), counts.astype(int))
+
+    def answers(key, x, y, weights, columns=slice(None)):
+        return je.predict(fit(key, x[:, columns], y, weights=weights)[0], x_test[:, columns])
+
+    first = answers(keys[0], x, y, counts)
+    by_key = np.std(answers(keys[1], x, y, counts) - first)
+    for other in (
+        answers(keys[0], x[order], y[order], counts[order]),
+        answers(keys[0], x, y, counts, slice(None, None, -1)),
+        answers(keys[0], x[repeats], y[repeats], np.resize(ones, 250)),
+    ):
+        assert np.std(other - first) < 3 * by_key < 3 * NOISE
+    np.testing.assert_allclose(answers(keys[0], x, y, 1024 * counts), first, atol=1e-6)
+
+
+def test_a_frame_with_text_labels_and_a_bar(key, data, capsys):
+    x, _, x_test, y_test = data
+    frame, unseen = (pd.DataFrame(part, columns=["a", "b"]) for part in (x, x_test))
+    names = np.array(["low", "middle", "high"])
+    model, info = fit(
+        key, frame, names[np.digitize(truth(x), [-0.3, 0.3])], steps=300, progress=True
+    )
+    assert info.ok and "900/900" in capsys.readouterr().err
+    found = je.predict_label(model, unseen[["b", "a"]])
+    assert np.mean(found == names[np.digitize(y_test, [-0.3, 0.3])]) > 0.85
+
+
+def test_another_kernel(key, data):
+    x, y, *test = data
+    model, info = fit(key, x, y, kernel="matern32", units=55)
+    assert info.ok and model.basis.parts[1].kernel == "matern32" and rmse(model, *test) < NOISE
 
 
 @pytest.mark.parametrize(
@@ -235,6 +295,7 @@ def test_folds_part_the_rows(count):
         ({"units": 0}, "units is 0"),
         ({"steps": -1}, "steps is -1"),
         ({"alpha": -1.0}, "alpha is -1"),
+        ({"kernel": "cubic"}, "falls to zero"),
         ({"classes": 2}, "integer labels"),
         ({"optimizer": optax.adam}, "expected learning_rate"),
         ({"units": 10**6, "alpha": 1.0}, "max_bytes"),
@@ -245,12 +306,19 @@ def test_misuse_is_refused(key, data, options, message):
         fit(key, *data[:2], **options)
 
 
-def test_the_defaults_beat_boosting_on_a_real_table(key, table):
-    from sklearn.ensemble import HistGradientBoostingRegressor
-
-    x, y, x_test, y_test = tables.split(*table("airfoil")[:2])
-    boosted = HistGradientBoostingRegressor().fit(x, y).predict(x_test)
-    assert rmse(je.fit_rbf(key, x, y)[0], x_test, y_test) < 0.7 * np.std(boosted - y_test)
+def test_the_defaults_keep_up_with_boosting_on_clean_and_noisy_tables(key, table):
+    ratios = []
+    for name in "concrete", "energy", "kin8nm", "power_plant", "protein", "wine_quality_red":
+        # Tables of one shape share their compilation. Inputs that are zero change nothing.
+        x, y = table(name)[:2]
+        x, y, *test = tables.split(
+            np.pad(x, [(0, 0), (0, 11 - x.shape[1])]), y, max_rows=600, test_share=0.5
+        )
+        boosted = HistGradientBoostingRegressor().fit(x, y).predict(test[0])
+        model, info = je.fit_rbf(key, x, y)
+        assert info.ok
+        ratios.append(rmse(model, *test) / np.sqrt(np.mean((boosted - test[1]) ** 2)))
+    assert gmean(ratios) < 0.9 and max(ratios) < 1.1
 
 
 @pytest.mark.parametrize("inputs", [1, 784])

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -261,6 +262,24 @@ def test_a_posterior_keeps_its_models_encoder(model):
     np.testing.assert_allclose(je.predict(posterior.model, new), je.predict(model, new), atol=1e-2)
     expected = je.predict_std(posterior, je.table.encode(model.encoder, new))
     np.testing.assert_array_equal(je.predict_std(posterior, new), expected)
+
+
+def test_training_cross_fits_only_the_rows_and_targets_that_the_encoder_learned_from(model):
+    frame, y = mixed()
+    cross_fitted = je.table.encode(je.table.encoder(frame, y), frame)
+    for target, x in (y, cross_fitted), (-y, je.table.encode(model.encoder, frame)):
+        options = {"optimizer": optax.adam, "learning_rate": 1e-3, "steps": 2}
+        found, expected = (je.train(model, each, target, **options)[0] for each in (frame, x))
+        np.testing.assert_array_equal(found.coef, expected.coef)
+        jax.tree.map(np.testing.assert_array_equal, found.encoder, model.encoder)
+
+
+def test_a_loop_of_the_callers_own_leaves_the_encoder_alone(model):
+    frame, y = mixed(1)
+    params, rebuild = je.partition(model)
+    moved = rebuild(jax.tree.map(lambda leaf: 0.5 * leaf, params))
+    jax.tree.map(np.testing.assert_array_equal, moved.encoder, model.encoder)
+    assert je.loss(moved, frame, y) == je.loss(moved, je.table.encode(model.encoder, frame), y)
 
 
 IN_A_NEW_PROCESS = """

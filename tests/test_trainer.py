@@ -2,9 +2,12 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
+from sklearn.linear_model import PoissonRegressor, QuantileRegressor
 
 import jaxelm as je
 from jaxelm import Status
@@ -166,6 +169,115 @@ def test_variable_projection_ends_on_the_closed_form():
     np.testing.assert_allclose(trained.coef, refitted.coef, atol=1e-4)
 
 
+def test_variable_projection_on_batches_with_pooled_widths(key):
+    x = np.column_stack([X, np.random.default_rng(1).uniform(-1, 1, 60)]).astype(np.float32)
+    y = np.sin(4 * x[:, 0])
+    model = je.fit(je.basis.radial_at(x[:8], np.ones((8, 3), "f")), x, y, alpha=1e-3)[0]
+    options = ADAM | {"alpha": 1e-3, "key": key, "batch_size": 32, "solve_readout": True}
+    changes = []
+    for pooling in 0.0, 1e4:
+        trained, info = je.train(model, x, y, pool_widths=pooling, **options)
+        changes.append(np.log(trained.basis.widths))
+        assert info.ok and info.loss == approx(je.loss(trained, x, y, alpha=1e-3), rel=1e-2)
+    refitted = je.fit(trained.basis, x, y, alpha=1e-3)[0]
+    np.testing.assert_allclose(je.predict(trained, x), je.predict(refitted, x), atol=1e-3)
+    # The units learn together that only the first input matters.
+    assert changes[1].std(axis=0).max() < changes[0].std(axis=0).max() / 5
+    assert (changes[1][:, 1:] > changes[1][:, :1] + 1).all()
+
+
+def pinball(outputs, y):
+    return jnp.maximum(0.9 * (y - outputs), 0.1 * (outputs - y))
+
+
+def poisson(outputs, y):
+    return jnp.exp(outputs) - y * outputs
+
+
+@pytest.mark.parametrize(
+    ("loss", "reference"),
+    [(pinball, QuantileRegressor(quantile=0.9, alpha=0)), (poisson, PoissonRegressor(alpha=0))],
+)
+def test_other_losses_reach_scikit_learns_answers(loss, reference):
+    y = np.float32(np.random.default_rng(2).poisson(np.exp(2 + X[:, 0])))
+    model = je.Model(je.basis.linear(X, standardize=False), np.zeros(2, "f"), np.float32(0))
+    schedule = optax.adam(optax.cosine_decay_schedule(0.1, 2000))
+    trained, info = je.train(model, X, y, loss=loss, optimizer=schedule, steps=2000)
+    assert info.ok and info.loss == approx(np.mean(loss(je.predict(trained, X), y)), rel=1e-4)
+    assert info.loss == approx(je.loss(trained, X, y, loss=loss), rel=1e-4)
+    np.testing.assert_allclose(trained.coef, reference.fit(X, y).coef_, atol=0.02)
+
+
+def test_a_classifiers_loss_gets_logits_and_labels():
+    model, loss = start(y=LABELS, classes=3), optax.softmax_cross_entropy_with_integer_labels
+    assert je.loss(model, X, LABELS, loss=loss) == approx(je.loss(model, X, LABELS), rel=1e-5)
+
+
+def test_neurons_move_only_when_asked():
+    layer = je.basis.neurons(np.eye(2, dtype="f"), np.zeros(2, "f"), activation="tanh")
+    y = np.tanh(2 * X[:, 0] - X[:, 1] + 0.5)
+    model = je.fit(layer, X, y, alpha=0.01)[0]
+    fixed, before = je.train(model, X, y, **ADAM)
+    moved, after = je.train(model, X, y, move_neurons=True, **ADAM)
+    assert_same(fixed.basis, layer)
+    assert after.ok and type(moved.basis) is type(layer)
+    assert je.loss(moved, X, y) < before.loss / 20
+
+
+def test_other_row_counts_compile_nothing(no_compilation, capsys):
+    model = start()
+    je.train(model, X, Y, alpha=0.1, **ADAM), je.loss(model, X, Y)
+    with no_compilation():
+        trained, info = je.train(model, X[:51], Y[:51], alpha=0.1, progress=True, **ADAM)
+        plain = je.loss(trained, X[:51], Y[:51])
+    assert "200/200" in capsys.readouterr().err
+    assert plain == approx(np.mean((je.predict(trained, X[:51]) - Y[:51]) ** 2), rel=1e-3)
+    assert info.loss == approx(plain + 0.1 * np.sum(trained.coef**2) / 51, rel=1e-3)
+
+
+def test_a_model_keeps_its_columns_and_labels():
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    names = np.array(["no", "yes"])[1 * (Y > 0)]
+    model = je.fit_elm(jax.random.key(0), frame, names, units=4)[0]
+    turned = frame[["b", "a"]]
+    trained, info = je.train(model, turned, names, validation=(turned, names), **ADAM)
+    assert info.ok and np.mean(je.predict_label(trained, frame) == names) > 0.9
+    assert je.loss(trained, turned, names) == approx(info.validation_losses.min(), rel=1e-2)
+    params, rebuild = je.partition(trained)
+    assert (je.predict_label(rebuild(params), turned) == je.predict_label(trained, frame)).all()
+
+
+def on_a_line(optimizer, solved, steps=300):
+    model = je.fit(je.basis.linear(X), X, Y, alpha=0.0)[0]
+    best = je.loss(model, X, Y)
+    model = model if solved else replace(model, coef=model.coef / 2)
+    trained, info = je.train(model, X, Y, optimizer=optimizer, steps=steps)
+    return trained, info, best
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.contrib.prodigy(), optax.contrib.dadapt_adamw(), optax.sm3(0.01)]
+)
+def test_optimisers_start_from_a_solved_readout(optimizer):
+    _, info, best = on_a_line(optimizer, solved=True)
+    assert info.ok and info.loss == approx(best, rel=0.05)
+
+
+def test_a_schedule_free_optimiser_answers_with_its_average():
+    optimizer = optax.contrib.schedule_free_sgd(0.1, b1=0.5)
+    trained = on_a_line(optimizer, solved=False, steps=5)[0]
+    model = je.fit(je.basis.linear(X), X, Y, alpha=0.0)[0]
+    params, rebuild = je.partition(replace(model, coef=model.coef / 2))
+    state = optimizer.init(params)
+    for _ in range(5):
+        gradient = jax.grad(lambda p: je.loss(rebuild(p), X, Y) / Y.var())(params)
+        updates, state = optimizer.update(gradient, state, params)
+        params = optax.apply_updates(params, updates)
+    expected = rebuild(optax.contrib.schedule_free_eval_params(state, params)).coef
+    np.testing.assert_allclose(trained.coef, expected, rtol=1e-4)
+    assert not np.allclose(rebuild(params).coef, expected, rtol=1e-3)
+
+
 def test_the_derivative_of_training_matches_finite_differences(x64):
     x, y = X.astype(float), Y.astype(float)
 
@@ -237,6 +349,16 @@ def test_traced_bad_input_is_flagged():
         ({"freeze": None}, "freeze is None"),
         ({"freeze": ["basis", "coef", "intercept"]}, "something left to train"),
         ({"solve_readout": True, "max_bytes": 100}, "max_bytes"),
+        ({"loss": "huber"}, "expected a function"),
+        ({"loss": lambda outputs, y: jnp.mean(outputs - y)}, "a value for each row"),
+        ({"loss": pinball, "solve_readout": True}, "another loss"),
+        ({"move_neurons": True}, "no free hidden layer"),
+        ({"pool_widths": -1}, "pool_widths is -1"),
+        ({"optimizer": optax.contrib.sophia, "learning_rate": 0.1}, "jaxelm.partition"),
+        (
+            {"optimizer": optax.lookahead(optax.sgd(0.1), 2, 0.5), "learning_rate": None},
+            "partition",
+        ),
         ({"patience": 3}, "without validation"),
         ({"validation": (X, Y[:3])}, "In validation, y has shape"),
         ({"solve_readout": True, "freeze": "coef"}, "solve_readout came with"),

@@ -17,7 +17,8 @@ from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
 from jaxelm.geometry.distances import gaussian_sums, squared_distances
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel, profile
-from jaxelm.geometry.scaling import fit_scaler, row_shares
+from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
+from jaxelm.geometry.warping import fit_warp
 from jaxelm.linalg.products import nonzero
 
 # The default width, in distances to the next centre: neighbours overlap well.
@@ -88,6 +89,7 @@ def radial(
     width_per: str = "unit",
     normalize: bool = False,
     standardize: bool = True,
+    warp: bool = False,
     weights: Any = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> Radial:
@@ -104,6 +106,7 @@ def radial(
             or each `"input"` of each unit.
         normalize: divide each row of features by its sum.
         standardize: `False` clusters the inputs as they are, and takes `width` in their units.
+        warp: draw in skewed and heavy-tailed inputs by a monotone map, and then standardise.
         weights: row weights for the statistics and the clustering.
         max_bytes: a basis is refused if fitting it would need more memory than this.
     """
@@ -119,6 +122,7 @@ def radial(
         width_per=checks.choice("width_per", width_per, ("network", "unit", "input")),
         normalize=checks.flag("normalize", normalize),
         standardize=checks.flag("standardize", standardize),
+        warp=checks.flag("warp", warp),
     )
 
 
@@ -150,7 +154,7 @@ def radial_at(
     return _at_centers(centers, width, kernel=kernel, normalize=normalize)
 
 
-@compiled("units", "kernel", "width_per", "normalize", "standardize")
+@compiled("units", "kernel", "width_per", "normalize", "standardize", "warp")
 def _on_clusters(
     key: Array,
     x: Inputs,
@@ -161,12 +165,15 @@ def _on_clusters(
     width_per: str,
     normalize: bool,
     standardize: bool,
+    warp: bool,
 ) -> Radial:
     x, width = cast((x, width), float_type(x))
-    scaler = fit_scaler(x, weights) if standardize else isotropic_scaler(x, weights)
-    if width is not None and not standardize:
-        width = width / scaler.scale[0]
     shares = row_shares(x, weights)
+    if warp:
+        scaler: Scaler = fit_warp(x, shares)
+    else:
+        scaler = fit_scaler(x, weights) if standardize else isotropic_scaler(x, weights)
+        width = width if width is None or standardize else width / scaler.scale[0]
     z = jnp.where(shares[:, None] > 0, scaler(x), 0)
     centers = find_centers(key, z, shares, units)
     if width is None:

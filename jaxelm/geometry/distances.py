@@ -61,10 +61,10 @@ def gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> A
     return lax.cond(_cancels(*operands[1:]), jax.checkpoint(by_differences), by_product, *operands)
 
 
-def gaussian_columns(z: Array, centers: Array, log_widths: Array) -> Array:
-    """`exp(−q / 2)` as `(units, rows)`, by one product even where it cancels. For training."""
+def rough_distances(z: Array, centers: Array, log_widths: Array) -> Array:
+    """`squared_distances` by one product, even where it cancels. For training."""
     of_rows, of_units = _factors(_in_range(z), centers, jnp.exp(-log_widths))
-    return jnp.exp(jnp.minimum(matmul(-of_units / 2, of_rows.T), 1))
+    return jnp.maximum(matmul(of_units, of_rows.T), -1).T
 
 
 def _in_range(z: Array) -> Array:

@@ -99,6 +99,16 @@ def row_shares(x: Inputs, weights: Array | None) -> Array:
     return jnp.where(weights < 0, jnp.nan, weights / weights.sum())
 
 
+def running_weights(weights: Array) -> Array:
+    """The running totals that `draw_rows` takes. Equal weights add up without rounding."""
+    return jnp.cumsum(lax.stop_gradient(weights / weights.max()))
+
+
+def draw_rows(totals: Array, fractions: Any) -> Array:
+    """Row indices by weight: those that lie these fractions, in (0, 1], of the way through."""
+    return jnp.searchsorted(totals[:-1], fractions * totals[-1])
+
+
 def _heaviest_row(values: Array, weights: Array | None) -> Array:
     # A masked sum, since a gather would collect sharded rows on one device.
     index = jnp.arange(len(values))

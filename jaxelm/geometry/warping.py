@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxelm.core.chunks import take_rows
 from jaxelm.core.data import Inputs
-from jaxelm.geometry.scaling import Scaler
+from jaxelm.geometry.scaling import Scaler, draw_rows, fit_scaler, running_weights
 from jaxelm.linalg.products import nonzero
 
 # The curves to choose from: where among the sorted rows each is centred, and how far it stays
@@ -16,6 +17,8 @@ from jaxelm.linalg.products import nonzero
 _CURVES = np.array([(0.5, 1e3), *((at, far) for at in (0, 0.5, 1) for far in (0.1, 0.4, 1.5, 6))])
 # A curve must beat the straight line by this much log likelihood for each row.
 _MARGIN = 0.1
+# Where the rows that choose the curves lie. Steps of the golden ratio follow no pattern in them.
+_SAMPLE = np.arange(1, 1025) * (5**0.5 - 1) / 2 % 1
 
 
 @jax.tree_util.register_dataclass
@@ -32,9 +35,17 @@ class Warp(Scaler):
         return super().invert(jnp.sinh(self.outer.invert(z)))
 
 
-def choose_curve(x: Inputs, sample: Inputs) -> Scaler:
-    """A `Warp`'s inner part: for each input, the one under which `sample` looks most normal."""
-    x, sample = lax.stop_gradient((x, sample))
+def fit_warp(x: Inputs, weights: Array) -> Warp:
+    """The warp under which each input looks most normal, and has unit variance."""
+    inner = choose_curve(x, weights)
+    outer = fit_scaler(Inputs(jnp.arcsinh(inner(x))), weights)
+    return Warp(inner.shift, inner.scale, inner.offset, outer)
+
+
+def choose_curve(x: Inputs, weights: Array) -> Scaler:
+    """A `Warp`'s inner part: for each input, the one under which a sample looks most normal."""
+    x = lax.stop_gradient(x)
+    sample = take_rows(x, draw_rows(running_weights(weights), _SAMPLE.astype(weights.dtype)))
     shift, zero = sample.value[0], jnp.zeros_like(sample.value[0])
     # The whole span stands in for a spread where the sample has none.
     lost = zero if sample.remainder is None else sample.remainder[0]

@@ -1,273 +1,238 @@
-"""Training one of the small networks that `fit_rbf` averages.
+"""The small networks that `fit_rbf` adds up: several trained ones, and one smooth one.
 
-Everything here is in standardised coordinates. A row's `x` holds the warped inputs, which the
-units see, and then the plain ones, which the linear rule sees. Row weights sum to one.
+Each is a model of the standardised or 0/1 targets, on the linear rule beside radial units.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
-from jax.scipy.linalg import cho_solve
 
-from jaxelm.core.chunks import chunk_rows, sum_chunks
-from jaxelm.core.data import Inputs, Rows
-from jaxelm.geometry.distances import gaussian_columns, squared_distances
+from jaxelm.basis.combined import Concat, concat
+from jaxelm.basis.radial_units import Radial
+from jaxelm.core.chunks import chunk_rows, map_chunks
+from jaxelm.core.data import Data, Inputs, Rows
+from jaxelm.core.stages import compiled, is_plain
+from jaxelm.core.status import Status, combine, first_failure
+from jaxelm.core.transforms import cast, select
+from jaxelm.geometry.kernels import Kernel
+from jaxelm.geometry.scaling import identity_scaler, running_weights
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.training.descent import Descent, Point, descend
+from jaxelm.linalg.solution import Penalty
+from jaxelm.model import Model, outputs
+from jaxelm.models import preparation
+from jaxelm.models.preparation import Table
+from jaxelm.readout.fitting import fit_readout
+from jaxelm.training.forms import reformed, settled
+from jaxelm.training.parameters import Params
+from jaxelm.training.task import Plan, Task, minimise
 
-Params = dict[str, Array]
-
-# Centres that move more slowly than widths stay spread over the rows.
-_CENTER_PACE = 0.4
-# Draws each unit's own widths back towards the shared ones, with less force the more rows.
-_PULL = 0.7
-# The largest step in the penalty's logarithm, and the spread of that logarithm's prior.
-_PENALTY_RATE, _PENALTY_SPREAD = 0.2, 3.0
-# A classifier's units need large coefficients, and its linear rule overfits with them.
-_READOUT_PACE, _RULE_PACE = 6.0, 0.1
-# About how much a classifier's logits shrink, relatively, as the penalty's logarithm rises by one.
-_SHRINKAGE = 0.2
-_CHECK_EVERY = 20
-
-
-class Units(NamedTuple):
-    """Gaussian units with a width for each input. One that is not `present` only pads a stack."""
-
-    centers: Array
-    log_widths: Array
-    present: Array
+# The share of the targets' variance that counts as noise until some member has been judged.
+_FIRST_NOISE = 0.2
+# `pool_widths` for each input.
+_POOLING = 0.15
+# In a step's normal equations, a penalty of this many roundings keeps the factor finite.
+_LEAST_PENALTY = 48
 
 
 class Member(NamedTuple):
-    """A network. `coef` has a row for each input and then for each unit."""
-
-    units: Units
-    coef: Array
-    intercept: Array
-    alpha: Array
-
-
-class Task(NamedTuple):
-    """What a member learns from.
+    """A model and how it does.
 
     Attributes:
-        draw: maps a step's number to its batch.
-        held_out: rows that no batch holds. They steer the penalty and choose the step to keep.
-        rows: all of the rows.
-        optimizer: a built optimiser.
-        steps: how many steps to take.
+        fitted: its outputs on every row.
+        unseen: the same, had its readout not seen the row, as GCV estimates that.
+        status: of its solve.
     """
 
-    draw: Callable[[Array], Rows]
-    held_out: Rows
-    rows: Rows
-    optimizer: optax.GradientTransformation
-    steps: int
+    model: Model
+    fitted: Array
+    unseen: Array
+    status: Array
 
 
-def train_regressor(start: Units, task: Task, alpha: Array, relief: float | None) -> Descent:
-    """Variable projection: the readout is solved at every step, and only the units are trained.
+class Tally(NamedTuple):
+    """The trained members so far.
 
-    The penalty starts at `alpha` and follows the held-out error, unless `relief` is `None`.
-    Averaging removes variance too, so it aims for the best penalty divided by `1 + relief`.
+    Attributes:
+        fitted: the sum of their outputs on every row.
+        unseen: the mean of their outputs on the rows that they held out.
+        judges: how many of them held out each row.
+        noise: the squared error of `unseen`, relative to a constant's.
+        status: the first failure.
     """
-    count, held_out = effective_rows(task.rows), task.held_out
 
-    # One vector compiles sooner than four arrays, and steps faster.
-    unmoved, unravel = ravel_pytree(_unmoved(start))
-
-    def objective(both: tuple[Array, Array], step: Array) -> Point:
-        (flat, log_ratio), batch = both, task.draw(step)
-        relative = alpha * jnp.exp(log_ratio) / jnp.minimum(count, len(batch.weights))
-        columns, pull_back = jax.vjp(lambda f: _columns(_moved(start, unravel(f)), batch.x), flat)
-        coef, intercept, factor = _ridge_on(columns, batch, relative)
-
-        def loss(columns: Array, flat: Array) -> Array:
-            errors = batch.targets.T - matmul(coef.T, columns) - intercept[:, None]
-            error = (batch.weights[None] * errors**2).sum() + relative * (coef**2).sum()
-            return error / len(intercept) * _pull(unravel(flat), count)
-
-        # The loss is stationary in a solved readout, so the gradient need not pass through it.
-        value, (by_columns, direct) = jax.value_and_grad(loss, (0, 1))(columns, flat)
-
-        unseen = _columns(_moved(start, unravel(flat)), held_out.x)
-        errors = held_out.targets.T - matmul(coef.T, unseen) - intercept[:, None]
-        score, change = (held_out.weights[None] * errors**2).sum(), 0 * log_ratio
-        if relief is not None:
-            # How the errors grow with the penalty's logarithm. The intercept takes up the mean.
-            growth = matmul(relative * cho_solve((factor, True), coef).T, unseen)
-            growth -= matmul(growth, held_out.weights)[:, None]
-            weighted = held_out.weights[None] * growth / nonzero(score)
-            curvature = (weighted * growth).sum()
-            slope = (weighted * errors).sum() + relief * curvature
-            change = _penalty_step(log_ratio, slope, (1 + relief) * curvature, held_out)
-        gradient = direct + pull_back(by_columns)[0]
-        baseline = (batch.weights[:, None] * batch.targets**2).sum() / len(intercept)
-        return Point(value, (gradient, change), both, _favour_late(score, step, task), baseline)
-
-    run = descend(objective, (unmoved, 0 * alpha), _first_of_pair(task.optimizer), task.steps)
-    flat, log_ratio = run.answer
-    member = _solve_on(task.rows, _moved(start, unravel(flat)), alpha * jnp.exp(log_ratio))
-    return run._replace(answer=member)
+    fitted: Array
+    unseen: Array
+    judges: Array
+    noise: Array
+    status: Array
 
 
-def train_classifier(
-    start: Units, task: Task, alpha: Array, relief: float | None, sample: Rows
-) -> Descent:
-    """Cross-entropy in units and readout alike, from a least-squares readout on `sample`.
+@compiled("shape", "kernel", cold=True)
+def begin(
+    key: Array, data: Data, smooth_units: int, shape: tuple[int, int, int], kernel: Kernel
+) -> tuple[Table, Tally, Concat]:
+    """The table, an empty tally, and the smooth member's basis."""
+    table = preparation.prepare(key, data, shape)
+    (_, targets, weights), z = table.rows, table.warped
+    totals, present = running_weights(weights), np.arange(shape[1]) < smooth_units
+    centers = preparation.centers_on_rows(z, totals, table.fractions[0, :, 1], present)
+    log_widths = preparation.smooth_log_widths(table.spread, *centers.shape)
+    # Only a width that reaches no row makes a unit absent.
+    log_widths = jnp.where(present[:, None], log_widths, 0)
+    none, noise = jnp.zeros_like(targets), jnp.asarray(_FIRST_NOISE, z.dtype)
+    tally = Tally(none, none, none[:, 0], noise, jnp.int32(Status.OK.value))
+    return table, tally, concat(table.rule, Radial(table.warp, centers, log_widths, kernel))
 
-    Unless `relief` is `None`, the penalty rises from `alpha` while the held-out rows find the
-    logits too large by more than `1 + relief`, and otherwise falls.
+
+def in_closed_form(basis: Concat, table: Table, alpha: Array | None) -> Member:
+    """The member whose readout is the ridge fit on all rows."""
+    model, info = fit_readout(basis, Data(*table.rows, None), alpha)
+    return _member(model, table, info.freedom, info.status)
+
+
+def train_members(
+    table: Table,
+    tally: Tally,
+    plan: Plan,
+    present: np.ndarray,
+    pilots: int,
+    kernel: Kernel,
+    **options: Any,
+) -> tuple[Tally, tuple[Model, Array, Array]]:
+    """The tally, and a stack of the members' models, penalties and loss curves.
+
+    The first member is trained `pilots` more times, only to measure the noise.
     """
-    count, held_out = effective_rows(task.rows), task.held_out
-    units, inputs = start.centers.shape
-    pace = jnp.where(jnp.arange(inputs + units) < inputs, _RULE_PACE, _READOUT_PACE)
-    pace = pace.astype(count.dtype)[:, None]
-    coef, intercept, _ = _ridge_on(
-        pace * _columns(start, sample.x), sample, 1 / effective_rows(sample)
-    )
+    empty = tally
 
-    # Near even odds, a logit moves by the number of classes for each unit of probability.
-    readout = optax.tree.scale(len(intercept), {"coef": coef, "intercept": intercept})
-    initial, unravel = ravel_pytree(_unmoved(start) | readout)
+    def train(tally: Tally, own: tuple[Array, Array]) -> tuple[Tally, Any]:
+        task, params, inputs, alpha = _start(table, tally.noise, plan, *own, kernel)
+        run = minimise(task, params, **options)
+        model = _on_raw_inputs(table, task, run.answer, inputs)
+        if plan.method:
+            member = in_closed_form(model.basis, table, alpha)
+        else:
+            no_freedom = np.zeros((), table.size.dtype)
+            member = _member(model, table, no_freedom, tally.status)
+        tally = _count(tally, empty, table, own[0], member[1:], run.diverged, plan.method is None)
+        return tally, (member.model, alpha, run.losses)
 
-    def network(flat: Array, log_ratio: Array) -> Member:
-        params, penalty = unravel(flat), alpha * jnp.exp(log_ratio)
-        return Member(_moved(start, params), pace * params["coef"], params["intercept"], penalty)
-
-    def logits(member: Member, x: Inputs) -> Array:
-        return matmul(member.coef.T, _columns(member.units, x)) + member.intercept[:, None]
-
-    def loss(flat: Array, log_ratio: Array, batch: Rows) -> Array:
-        member = network(flat, log_ratio)
-        log_chances = jax.nn.log_softmax(logits(member, batch.x), axis=0)
-        error = -(batch.weights[None] * batch.targets.T * log_chances).sum()
-        penalty = (member.alpha.reshape(1, -1) * member.coef**2).sum() / count
-        return (error + penalty) * _pull(unravel(flat), count)
-
-    def check(both: tuple[Array, Array], step: Array) -> tuple[Array, Array]:
-        unseen = logits(network(*both), held_out.x) / (1 + (relief or 0))
-        chances = jax.nn.softmax(unseen, axis=0)
-        errors, weights = chances - held_out.targets.T, held_out.weights[None]
-        # The Brier score: cross-entropy would stop at the first few confident mistakes.
-        score, change = _favour_late((weights * errors**2).sum(), step, task), 0 * both[1]
-        if relief is not None:
-            unseen -= (chances * unseen).sum(axis=0, keepdims=True)
-            slope, curvature = (
-                -(weights * errors * unseen).sum(),
-                (weights * chances * unseen**2).sum(),
-            )
-            change = _penalty_step(both[1], slope, _SHRINKAGE * curvature, held_out)
-        return score, change
-
-    def objective(both: tuple[Array, Array], step: Array) -> Point:
-        due = ((task.steps - step) % _CHECK_EVERY == 0) | (step == 0)
-        score, change = lax.cond(due, check, lambda *_: (count + jnp.inf, 0 * count), both, step)
-        value, gradient = jax.value_and_grad(loss)(*both, task.draw(step))
-        return Point(value, (gradient, change), both, score)
-
-    run = descend(objective, (initial, 0 * count), _first_of_pair(task.optimizer), task.steps)
-    return run._replace(answer=network(*run.answer))
+    order = np.arange(-pilots, len(present), dtype=np.int32).clip(0)
+    tally, results = _scan(train, tally, (order, present[order]))
+    return tally, jax.tree.map(lambda stacked: stacked[pilots:], results)
 
 
-def effective_rows(rows: Rows) -> Array:
-    """How many equal rows the weighted ones are worth, and at least one."""
-    return 1 / nonzero(jnp.square(rows.weights).sum())
+@compiled("kernel", cold=True)
+def _start(
+    table: Table, noise: Array, plan: Plan, index: Array, present: Array, kernel: Kernel
+) -> tuple[Task, Params, Any, Array]:
+    """A member's task and first parameters, the inputs that it sees, and its penalty."""
+    (_, targets, weights), dtype, classify = table.rows, table.size.dtype, plan.method is None
+    weights, plan = jnp.where(table.held_out(index), 0, weights), cast(plan, dtype)
+    rows = Rows(Inputs(table.warped), targets, weights / weights.sum())
+    place, jitter = table.fractions[index, :, 0], table.fractions[index, :, 1:]
+    rows, inputs = _screened(rows, jitter.shape[1])
+    z, totals = rows.x.value, running_weights(weights)
+    spread = jnp.minimum(table.spread, z.shape[1])
+    centers = preparation.centers_on_rows(z, totals, place, present)
+    log_widths = preparation.starting_log_widths(spread, jitter)
+    basis = Radial(identity_scaler(z.shape[1], dtype), centers, log_widths, kernel)
 
-
-def _unmoved(start: Units) -> Params:
-    """Changes to the centres, and to the log widths by input, by unit and by both."""
-    zeros = jnp.zeros_like(start.centers)
-    return {"centers": zeros, "by_input": zeros[:1], "by_unit": zeros[:, :1], "by_both": zeros}
-
-
-def _moved(start: Units, params: Params) -> Units:
-    return start._replace(
-        centers=start.centers + _CENTER_PACE * params["centers"],
-        log_widths=start.log_widths + params["by_input"] + params["by_unit"] + params["by_both"],
-    )
-
-
-def _pull(params: Params, count: Array) -> Array:
-    """A factor on the loss, so that the pull is weak where there is little noise."""
-    return 1 + _PULL * ((params["by_unit"] ** 2).sum() + (params["by_both"] ** 2).sum()) / count
-
-
-def _penalty_step(log_ratio: Array, slope: Array, curvature: Array, held_out: Rows) -> Array:
-    """A bounded Newton step in the penalty's logarithm, on one held-out row's log loss."""
-    prior = 1 / (_PENALTY_SPREAD**2 * effective_rows(held_out))
-    return -_PENALTY_RATE * jnp.tanh((slope + prior * log_ratio) / (curvature + prior))
-
-
-def _favour_late(score: Array, step: Array, task: Task) -> Array:
-    """An earlier step is kept only if it is better by more than the held-out rows' own noise."""
-    remaining = (1 - step / max(task.steps, 1)).astype(score.dtype)
-    score += jnp.finfo(score.dtype).eps ** 2  # With no rows held out, the last step wins.
-    return score * (1 + 4 * remaining / jnp.sqrt(effective_rows(task.held_out)))
-
-
-def _columns(units: Units, x: Inputs, exact: bool = False) -> Array:
-    """The features, transposed. `exact` gives the numbers of `predict` for narrow units too."""
-    warped, plain = jnp.split(x.value, 2, axis=1)
-    if exact:
-        values = jnp.exp(-squared_distances(warped, units.centers, units.log_widths).T / 2)
+    width, one, alpha = targets.shape[1], jnp.ones((), dtype), plan.penalty.alpha
+    coef = jnp.zeros((len(present), width), dtype)
+    model = Model(reformed(basis, pool=True, thaw=False), coef, coef[0], one)
+    if classify:
+        model = replace(model, intercept=jnp.log(table.shares), classes=width)
+        alpha = 0.15 * noise**1.5 + 5e-4 if alpha is None else alpha
+        relative, unit = alpha / table.size, one
     else:
-        values = gaussian_columns(warped, units.centers, units.log_widths)
-    return jnp.concatenate([plain.T, jnp.where(units.present[:, None], values, 0)])
+        # Under a prior of about unit variance on each coefficient, the penalty is the noise.
+        least = _LEAST_PENALTY * jnp.finfo(dtype).eps
+        alpha = jnp.maximum(1.2 * noise if alpha is None else alpha.mean(), 20 * least)
+        batch = jnp.minimum(table.size, plan.batch_size or table.size)
+        relative, unit = jnp.maximum(alpha / batch, least), width**0.5 * one
+    plan = replace(plan, penalty=Penalty(relative), pool_widths=_POOLING * spread / table.size)
+    seed = (lax.stop_gradient(place[0]) * 2.0**32).astype(np.uint32)
+    task = Task(model, rows, None, totals, seed, plan, coef[0], unit)
+    return task, task.start(), inputs, alpha
 
 
-def _ridge_on(columns: Array, rows: Rows, alpha: Array) -> tuple[Array, Array, Array]:
-    columns = jnp.concatenate([columns, rows.targets.T])
-    mean = matmul(columns, rows.weights)
-    return _ridge(mean, _scatter(columns, mean, rows.weights), rows.targets.shape[1], alpha)
+def _screened(rows: Rows, most: int) -> tuple[Rows, Any]:
+    """The rows with only the inputs that correlate most with the targets (Fan and Lv, 2008)."""
+    (z, _), targets, weights = rows
+    if z.shape[1] == most:
+        return rows, None
+    centred = weights[:, None] * (targets - matmul(weights, targets)[None])
+    inputs = lax.top_k(lax.stop_gradient(jnp.square(matmul(centred.T, z)).sum(axis=0)), most)[1]
+    return rows._replace(x=Inputs(z[:, inputs])), inputs
 
 
-def _scatter(columns: Array, mean: Array, weights: Array) -> Array:
-    centred = (columns - mean[:, None]) * jnp.where(weights > 0, nonzero(weights) ** 0.5, 0)[None]
-    return matmul(centred, centred.T)
+@compiled(cold=True)
+def _on_raw_inputs(table: Table, task: Task, params: Params, inputs: Any) -> Model:
+    """A trained network as a member, with the linear rule at zero."""
+    model, width = task.rebuild(params), table.warped.shape[1]
+    units: Any = settled(model.basis)
+    centers, log_widths = units.locations, units.log_widths
+    if inputs is not None:
+        blank = jnp.zeros((len(centers), width), centers.dtype)
+        centers = blank.at[:, inputs].set(centers)
+        log_widths = (blank + preparation.IGNORED).at[:, inputs].set(log_widths)
+    basis = concat(table.rule, Radial(table.warp, centers, log_widths, units.kernel))
+    coef = jnp.pad(model.coef, [(width, 0), (0, 0)])
+    return Model(basis, coef, model.intercept, jnp.ones_like(model.intercept))
 
 
-def _ridge(mean: Array, scatter: Array, outputs: int, alpha: Array) -> tuple[Array, Array, Array]:
-    """The coefficients, intercept and Cholesky factor, from the moments of features and targets.
-
-    The general solver takes seconds to compile. This penalty is ours to choose, so a floor that
-    stays above rounding makes the normal equations enough.
-    """
-    gram, eps = scatter[:-outputs, :-outputs], jnp.finfo(scatter.dtype).eps
-    floor = 100 * eps * (jnp.diag(gram) + 1e-3)
-    factor = lax.linalg.cholesky(gram + jnp.diag(alpha + floor), symmetrize_input=False)
-    coef = cho_solve((factor, True), scatter[:-outputs, -outputs:])
-    return coef, mean[-outputs:] - matmul(mean[:-outputs], coef), factor
+def _member(model: Model, table: Table, freedom: Any, status: Array) -> Member:
+    fitted, unseen = _evaluate(model, table, freedom)
+    return Member(model, fitted, unseen, status)
 
 
-def _solve_on(rows: Rows, units: Units, alpha: Array) -> Member:
-    """The network of these units, with its readout solved on any number of rows."""
-    size = chunk_rows(len(units.centers), least=2048)
-
-    def total(term: Callable[[Array, Array], Array]) -> Array:
-        def of_chunk(chunk: Any, weights: Array) -> Array:
-            return term(jnp.vstack([_columns(units, chunk[0], exact=True), chunk[1].T]), weights)
-
-        return sum_chunks(of_chunk, rows[:2], rows.weights, size)
-
-    mean = total(matmul)
-    scatter = total(lambda columns, weights: _scatter(columns, mean, weights))
-    coef, intercept, _ = _ridge(mean, scatter, rows.targets.shape[1], alpha / effective_rows(rows))
-    return Member(units, coef, intercept, alpha)
+@compiled()
+def _evaluate(model: Model, table: Table, freedom: Array) -> tuple[Array, Array]:
+    x, targets, _ = table.rows
+    fitted = map_chunks(lambda chunk: outputs(model, chunk), x, chunk_rows(len(model.coef)))
+    # The solver gives the degrees of freedom no derivative, and a whole number has none.
+    leverage = jnp.minimum(jnp.round(freedom) / table.size, 0.9)
+    return fitted, (fitted - leverage * targets) / (1 - leverage)
 
 
-def _first_of_pair(optimizer: Any) -> optax.GradientTransformation:
-    """The optimiser moves the first of two parameters. The second's gradient is its step."""
-    optimizer = optax.with_extra_args_support(optimizer)
+@compiled("classify", cold=True)
+def _count(
+    tally: Tally,
+    empty: Tally,
+    table: Table,
+    index: Array,
+    member: Any,
+    diverged: Array,
+    classify: bool,
+) -> Tally:
+    (fitted, unseen, status), (_, targets, weights) = member, table.rows
+    held, tally = table.held_out(index), select(index == 0, empty, tally)
+    judges = tally.judges + held.astype(weights.dtype)
+    change = (unseen - tally.unseen) / nonzero(judges)[:, None]
+    unseen = tally.unseen + jnp.where(held[:, None], change, 0)
 
-    def update(gradient: Any, state: Any, params: Any, *, value_fn: Any, **extra: Any) -> Any:
-        extra |= {"grad": gradient[0], "value_fn": lambda first: value_fn((first, params[1]))}
-        updates, state = optimizer.update(gradient[0], state, params[0], **extra)
-        return (updates, gradient[1]), state
+    guess, variance = unseen, jnp.asarray(targets.shape[1], unseen.dtype)
+    if classify:
+        guess, variance = jax.nn.softmax(unseen), nonzero(1 - jnp.square(table.shares).sum())
+    weights = jnp.where(judges > 0, weights, 0)
+    noise = (weights[:, None] * jnp.square(guess - targets)).sum() / nonzero(weights.sum())
+    noise = jnp.where(weights.sum() > 0, jnp.minimum(noise / variance, 1), tally.noise)
+    status = combine(tally.status, combine(first_failure((~diverged, Status.DIVERGED)), status))
+    return Tally(tally.fitted + fitted, unseen, judges, noise, status)
 
-    return optax.GradientTransformationExtraArgs(lambda params: optimizer.init(params[0]), update)
+
+def _scan(step: Callable[[Any, Any], tuple[Any, Any]], total: Any, each: Any) -> tuple[Any, Any]:
+    """`lax.scan`, which a plain call runs from Python."""
+    if not is_plain(total):
+        return lax.scan(step, total, each)
+    results = []
+    for own in zip(*each, strict=True):
+        total, result = step(total, own)
+        results.append(result)
+    return total, jax.tree.map(lambda *parts: np.stack(parts), *results)

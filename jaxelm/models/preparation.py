@@ -1,4 +1,4 @@
-"""The rows, folds and starting units that `fit_rbf` deals to its members."""
+"""The rows, coordinates and starting units that `fit_rbf` deals to its members."""
 
 import math
 import operator
@@ -6,103 +6,126 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
+from jaxelm.basis.affine import Linear
 from jaxelm.core.chunks import take_rows
-from jaxelm.core.data import Inputs, Rows
-from jaxelm.geometry.scaling import Scaler, fit_scaler
+from jaxelm.core.data import Data, Inputs, Rows
+from jaxelm.core.transforms import float_type
+from jaxelm.geometry.scaling import Scaler, draw_rows, fit_scaler, identity_scaler
 from jaxelm.geometry.warping import Warp, choose_curve
-from jaxelm.linalg.products import nonzero
+from jaxelm.training.objective import shared_rows
 
-_FOLDS, _MOST_HELD_OUT = 8, 384
-_SAMPLE_ROWS = 1024
+_FOLDS, _MOST_HELD_OUT = 8, 512
+# How many scales an input may span: if it has two values, and otherwise.
+_WIDEST_SPANS = 2, 10
+# A unit out here is zero on every row. It pads a member that has fewer units than the others.
+_NOWHERE = 1e6
+# The log width of a unit along an input that it ignores.
+IGNORED = 20
 
 
-class Prepared(NamedTuple):
-    """A table made ready for training.
+class Table(NamedTuple):
+    """Rows made ready for training.
 
     Attributes:
-        rows: standardised, as `members` takes them.
-        order: their indices, shuffled.
-        sample: the first indices of `order` that have weight.
-        centers: `(members, units, inputs)`, on rows.
-        log_widths: the same shape.
-        warp: from raw inputs to the units' coordinates.
-        of_x: from raw inputs to the linear rule's.
+        rows: raw inputs, standardised or 0/1 targets, and weights that sum to `size`.
+        size: how many equal rows the weighted ones are worth.
+        warped: the inputs in the units' coordinates.
+        spread: the sum of their variances, and at least one.
+        shares: the mean of 0/1 targets, with half a row more so that none is zero.
+        folds: the fold that holds each row out, or −1.
+        fractions: `(members, units, 1 + inputs)` random numbers, which place the units.
+        warp: from raw inputs to `warped`.
+        rule: the linear part of every member.
         of_y: from raw targets to the standardised ones.
     """
 
     rows: Rows
-    order: Array
-    sample: Array
-    centers: Array
-    log_widths: Array
+    size: Array
+    warped: Array
+    spread: Array
+    shares: Array
+    folds: Array
+    fractions: Array
     warp: Warp
-    of_x: Scaler
+    rule: Linear
     of_y: Scaler
 
-
-def prepare(key: Array, raw: Rows, weights: Array | None, members: int, units: int) -> Prepared:
-    """Standardises and shuffles `shared_rows`, and places `units` units for each member."""
-    (count, inputs), dtype = raw.x.value.shape, raw.weights.dtype
-    # One draw serves all, since each takes a while to compile.
-    draws = jax.random.uniform(key, (count + members * units * inputs,), jnp.float32).astype(dtype)
-    order, noise = _shuffle(draws[:count], raw.weights), draws[count:].reshape(members, units, -1)
-    live = (raw.weights > 0).sum()
-    sample = order[jnp.arange(min(count, _SAMPLE_ROWS)) % live]
-
-    rows, warp, of_x, of_y = _standardize(raw, weights, sample)
-    warped = rows.x.value[:, :inputs]
-    centers = take_rows(warped, order[jnp.arange(members * units) % live]).reshape(noise.shape)
-    log_widths = _starting_log_widths((warped != 0).any(axis=0).sum().astype(dtype), noise)
-    return Prepared(rows, order, sample, centers, log_widths, warp, of_x, of_y)
+    def held_out(self, member: Array) -> Array:
+        """The rows that a member does not train on. Pairs share them, to be judged as a mean."""
+        return self.folds == member // 2 % _FOLDS
 
 
-def fold(count: int, index: Array) -> tuple[Array, Array]:
-    """The ranks that a member trains on, and those that it holds out. Rank 0 always trains."""
-    held = min(count // _FOLDS, _MOST_HELD_OUT)
-    stride, first = max(count // max(held, 1), _FOLDS), 1 + index % (_FOLDS - 1)
-    kept = jnp.arange(count - held)
-    skipped = jnp.clip((kept - first) // (stride - 1) + 1, 0, held)
-    return kept + skipped, first + stride * jnp.arange(held)
+def prepare(key: Array, data: Data, shape: tuple[int, int, int]) -> Table:
+    """The table for members whose widths have the shape `(members, units, inputs)`."""
+    (x, targets, weights), _ = shared_rows(data, dtype := float_type(data.numbers))
+    count = 1 / jnp.square(weights).sum()
+    warp, of_x, of_y, warped = _scalers(x, targets, weights)
+    of_y = identity_scaler(data.classes, dtype) if data.classes else of_y
+    rows = Rows(x, of_y(Inputs(targets)), weights * count)
+    spread = jnp.maximum((weights[:, None] * warped * warped).sum(), 1)
+    shares = ((rows.weights[:, None] * rows.targets).sum(0) + 0.5 / targets.shape[1]) / (
+        count + 0.5
+    )
+
+    # One draw serves all, since each takes a while to compile. Padding changes only its end.
+    size = shape[0] * shape[1] * (1 + shape[2])
+    draws = jax.random.uniform(key, (size + len(weights),), jnp.float32).astype(dtype)
+    folds = jnp.floor(draws[size:] * jnp.maximum(_FOLDS, count / _MOST_HELD_OUT)).astype(np.int32)
+    folds = jnp.where(jnp.arange(len(weights)) == weights.argmax(), -1, folds)
+    fractions = draws[:size].reshape(*shape[:2], -1)
+    return Table(rows, count, warped, spread, shares, folds, fractions, warp, Linear(of_x), of_y)
 
 
-def subset(rows: Rows, picks: Array) -> Rows:
-    """Some of the rows, with weights that sum to one again."""
-    rows = take_rows(rows, picks)
-    return rows._replace(weights=rows.weights / nonzero(rows.weights.sum()))
+def centers_on_rows(
+    z: Array, totals: Array, fractions: Array, present: Array | np.ndarray
+) -> Array:
+    """One centre from each of so many even slices of the rows' weight, in no order."""
+    slices = np.random.default_rng(0).permutation(len(present)).astype(z.dtype)
+    centers = take_rows(z, draw_rows(totals, (slices + 1 - fractions) / len(present)))
+    return jnp.where(present[:, None], centers, _NOWHERE)
 
 
-def _standardize(
-    rows: Rows, weights: Array | None, sample: Array
-) -> tuple[Rows, Warp, Scaler, Scaler]:
-    x, targets, inputs = rows.x, rows.targets, rows.x.value.shape[1]
-    curve = choose_curve(x, take_rows(x, sample))
+def starting_log_widths(spread: Array, fractions: Array) -> Array:
+    """A ladder of widths, from about the distance between two rows down, varied by input."""
+    units, widest = len(fractions), jnp.log(1.15 * jnp.sqrt(spread))
+    # With few inputs, the centres lie close enough for narrower units.
+    narrowest = jnp.minimum(widest - 2, math.log(4) - math.log(units) / spread)
+    ladder = widest + (narrowest - widest) * np.linspace(0, 1, units, dtype=fractions.dtype)
+    return ladder[:, None] + 2.5 * (fractions - 0.5)
+
+
+def smooth_log_widths(spread: Array, units: int, inputs: int) -> Array:
+    """Units that are wider than the rows' spread, in turn with narrower ones on a single input."""
+    index = np.arange(units)[:, None]
+    wide = jnp.log(3 * jnp.sqrt(spread)) - (index / units).astype(spread.dtype)
+    single = np.where(index // 2 % inputs == np.arange(inputs)[None], math.log(0.7), IGNORED)
+    return jnp.where(index % 2 == 0, wide, single.astype(spread.dtype))
+
+
+def _scalers(x: Inputs, targets: Array, weights: Array) -> tuple[Warp, Scaler, Scaler, Array]:
+    """The warp, the rule's and the targets' scalers, and the warped inputs."""
+    inputs, outputs, curve = x.value.shape[1], targets.shape[1], choose_curve(x, weights)
     # Side by side, one scaler is compiled in place of three.
-    table = Inputs(jnp.hstack([jnp.arcsinh(curve(x)), x.value, targets]))
+    columns = Inputs(jnp.hstack([jnp.arcsinh(curve(x)), x.value, targets]))
     if x.remainder is not None:
-        table = table._replace(remainder=jnp.pad(x.remainder, [(0, 0), (inputs, targets.shape[1])]))
-    joint = fit_scaler(table, weights)
+        columns = columns._replace(remainder=jnp.pad(x.remainder, [(0, 0), (inputs, outputs)]))
+    joint = fit_scaler(columns, weights)
+
+    # Standardising alone would magnify a rare level or a lone outlier.
+    z = joint(columns)[:, :-outputs]
+    low, high = z.min(axis=0), z.max(axis=0)
+    two_values = ((z == low[None]) | (z == high[None])).all(axis=0)
+    stretch = jnp.maximum((high - low) / jnp.where(two_values, *_WIDEST_SPANS), 1)
+    # The rule shares the units' penalty, so all its inputs together get about a unit's size.
+    more = np.repeat([1, max(4, inputs**0.5), 1], [inputs, inputs, outputs]).astype(z.dtype)
+    stretch = more * jnp.pad(stretch, (0, outputs), constant_values=1)
+    joint = Scaler(joint.shift, joint.scale * stretch, joint.offset / stretch)
     outer, of_x, of_y = (
         jax.tree.map(operator.itemgetter(part), joint)
-        for part in (slice(inputs), slice(inputs, 2 * inputs), slice(2 * inputs, None))
+        for part in (slice(inputs), slice(inputs, -outputs), slice(-outputs, None))
     )
-    both, targets = jnp.split(joint(table), [2 * inputs], axis=1)
     warp = Warp(curve.shift, curve.scale, curve.offset, outer)
-    return Rows(Inputs(both), targets, rows.weights), warp, of_x, of_y
-
-
-def _shuffle(uniform: Array, weights: Array) -> Array:
-    """The rows in the order of draws by weight without replacement, so weightless ones last."""
-    waits = -jnp.log1p(-uniform) / nonzero(weights)
-    return jnp.argsort(lax.stop_gradient(jnp.where(weights > 0, waits, jnp.inf)))
-
-
-def _starting_log_widths(inputs: Array, noise: Array) -> Array:
-    """A ladder of widths, from about the distance between two rows down, varied by input."""
-    units, inputs = noise.shape[1], jnp.maximum(inputs, 1)
-    widest = jnp.log(1.15 * jnp.sqrt(inputs))
-    # With few inputs, the centres lie close enough for narrower units.
-    narrowest = jnp.minimum(widest - 2, math.log(4) - math.log(units) / inputs)
-    ladder = widest + (narrowest - widest) * jnp.linspace(0, 1, units, dtype=noise.dtype)
-    return ladder[None, :, None] + 1.5 * (noise - 0.5)
+    return warp, of_x, of_y, z[:, :inputs] / stretch[None, :inputs]

@@ -1,25 +1,28 @@
-"""The one training loop: any optax optimiser over any pytree, in one scan."""
+"""The one training loop: any optax optimiser over any pytree."""
 
-import inspect
+import operator
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
-from jaxelm.core import checks
-from jaxelm.core.transforms import all_finite, any_member, select
+from jaxelm.core.stages import compiled, is_plain, when
+from jaxelm.core.transforms import all_finite, any_member
+from jaxelm.training.optimizers import Optimizer, build_optimizer, explained
 
-Optimizer: TypeAlias = optax.GradientTransformation | Callable[..., optax.GradientTransformation]
-
-_BUILT = optax.GradientTransformation, optax.MultiSteps
-# Keeps the derivative of Adam's square root finite, and is far too small to change a step.
-_EPS_ROOT = 1e-30
 _FAR_ABOVE = 10
 # Optimisers jitter around an exact fit, so a loss below this is no divergence.
 _HARMLESS_LOSS = 0.5
+# A plain call returns to Python about this often, so that it can be interrupted.
+_SEGMENT_SECONDS, _SEGMENT_STEPS = 0.5, 4096
 
 
 class Point(NamedTuple):
@@ -30,14 +33,12 @@ class Point(NamedTuple):
         gradient: of `loss`, in the form of the parameters.
         answer: any pytree to hand back if this point is chosen.
         score: a validation loss, if there is one. It then chooses the point.
-        baseline: a constant prediction's `loss`, where the rows differ from step to step.
     """
 
     loss: Array
     gradient: Any
     answer: Any
     score: Array | None = None
-    baseline: Array | None = None
 
 
 class OptState(NamedTuple):
@@ -56,192 +57,223 @@ class Descent(NamedTuple):
     scores: Array | None
     steps: Array
     diverged: Array
-    state: OptState
+    state: OptState | None
 
 
-class _Progress(NamedTuple):
+class _Run(NamedTuple):
     params: Any
     state: OptState
+    last_step: Array
     latest: Point
     best: Point
     best_step: Array
     running: Array
 
 
-def check_optimizer(optimizer: Any, learning_rate: Any) -> Any:
-    """Checks a built optimiser, or a function that builds one, and gives the learning rate."""
-    if isinstance(optimizer, _BUILT):
-        if learning_rate is not None:
-            raise ValueError(
-                "learning_rate came with a built optimiser, which has its own. Pass "
-                "optimizer=optax.adam(rate), or optimizer=optax.adam with learning_rate=rate."
-            )
-        return None
-    if not callable(optimizer):
-        raise TypeError(
-            f"optimizer is {optimizer!r}; expected an optax optimiser such as optax.adam(1e-2), "
-            "or optax.adam with learning_rate."
-        )
-    if callable(learning_rate):
-        raise TypeError(
-            "learning_rate is a schedule; expected a number. Pass optimizer=optax.adam(schedule)."
-        )
-    if learning_rate is not None:
-        return checks.scalar("learning_rate", checks.non_negative("learning_rate", learning_rate))
-    try:
-        inspect.signature(optimizer).bind()
-    except TypeError:
-        raise ValueError(
-            "optimizer is a function that builds an optimiser; expected learning_rate with it."
-        ) from None
-    return None
-
-
-def build_optimizer(optimizer: Optimizer, learning_rate: Any) -> optax.GradientTransformation:
-    """The optimiser that a checked pair of arguments stands for."""
-    if isinstance(optimizer, _BUILT):
-        return optimizer
-    root = inspect.signature(optimizer).parameters.get("eps_root")
-    options = {"eps_root": _EPS_ROOT} if root and root.default == 0 else {}
-    return optimizer(**options) if learning_rate is None else optimizer(learning_rate, **options)
-
-
-def annealed_adam(learning_rate: Any, steps: int) -> optax.GradientTransformation:
-    """Adam at a rate that rises over the first twentieth of the steps, then falls to zero."""
-    shape = optax.warmup_cosine_decay_schedule(0.1, 1.0, steps // 20, max(steps, 1))
-    return optax.adam(lambda step: learning_rate * shape(step), b2=0.99, eps_root=_EPS_ROOT)
-
-
 def descend(
     objective: Callable[[Any, Array], Point],
     params: Any,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     steps: int,
     *,
+    learning_rate: Any = None,
     state: OptState | None = None,
     patience: Any = None,
-    exact_loss: Callable[[Any], Array] | None = None,
+    confirm: Callable[[Any], Array] | None = None,
     keep_best: bool = False,
+    progress: Callable[[int], Any] | None = None,
 ) -> Descent:
     """Takes `steps` steps, and answers with the last point; with the best, if there are scores.
 
-    A run has diverged if its loss is no longer finite, or ends above both 0.5 and ten times its
-    start. It then answers with the best point too.
+    A run has diverged if its loss is no longer finite, or is not `sound`. It then answers with
+    the best point too.
 
     Args:
-        objective: maps the parameters and the step's number to a `Point`. It is compiled once.
+        objective: maps the parameters and the step's number to a `Point`. In a plain call it is
+            a `Partial` of a module's function, so that it is compiled once.
         params: where to start.
-        optimizer: a built optimiser.
+        optimizer: as `check_optimizer` admits it, with `learning_rate`.
         steps: how many steps to take.
         state: of an earlier run, to continue.
         patience: stop after this many steps without a better point. The curves then stay level.
-        exact_loss: maps an answer to its loss, where the objective's is only an estimate.
+        confirm: says if the last answer is sound after all, where the loss is only an estimate.
         keep_best: answer with the best point in any case.
+        progress: a plain call tells it of the steps taken.
     """
-    objective, optimizer = jax.jit(objective), optax.with_extra_args_support(optimizer)
-    state = _starting_state(optimizer, params, state)
-    first_step = state.step
-
-    def advance(before: _Progress) -> _Progress:
-        params, (step, inner) = before.params, before.state
-        point = objective(params, step)
-        gradient = jax.tree.map(lambda part: _calm_near_zero(part, step), point.gradient)
-        value_fn = _for_line_search(objective, step)
-        updates, inner = optimizer.update(
-            gradient, inner, params, value=point.loss, grad=gradient, value_fn=value_fn
-        )
-        point = point._replace(gradient=None)
-        better = (_merit(point) < _merit(before.best)) & jnp.isfinite(point.loss)
-        best, best_step = select(better, (point, step), (before.best, before.best_step))
-        running = step < first_step + steps
-        if patience is not None:
-            running &= step - best_step < patience
-        moved = optax.apply_updates(params, updates), OptState(step + 1, inner)
-        params, state = select(running, moved, (params, before.state))
-        return _Progress(params, state, point, best, best_step, running)
-
-    def advance_if_running(before: _Progress) -> _Progress:
-        return select(before.running, advance(before), before)
-
-    def visit(now: _Progress, _: None) -> tuple[_Progress, Any]:
-        if patience is None:
-            now = advance(now)
-        else:
-            now = lax.cond(any_member(now.running), advance_if_running, lambda same: same, now)
-        return now, (now.latest.loss, now.latest.score, now.latest.baseline)
-
-    shapes = objective.eval_shape(params, first_step)._replace(gradient=None)
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    blank = blank._replace(loss=blank.loss + jnp.inf, score=_plus_infinity(blank.score))
-    start = _Progress(params, state, blank, blank, first_step, jnp.bool_(True))
+    objective = objective if isinstance(objective, Partial) else Partial(objective)
+    run = _begin(objective, params, state, steps, learning_rate, optimizer)
+    setting = objective, learning_rate, patience, optimizer
     # One more visit than steps judges the last point, without a second copy of the objective.
-    end, (losses, scores, baselines) = lax.scan(
-        jax.checkpoint(visit, prevent_cse=False), start, None, steps + 1
-    )
+    if is_plain(setting, run):
+        run, curves = _in_segments(run, steps + 1, setting, progress)
+    else:
+        run, curves = _in_one_scan(run, steps + 1, setting)
 
-    last, best = end.latest, end.best
-    first = losses[0]
-    if baselines is not None:
-        # An outlier in the last batch would have raised the first loss too.
-        first += jnp.maximum(baselines[-1] - baselines[0], 0)
-    if exact_loss is not None:
-        answers = objective(params, first_step).answer, last.answer, best.answer
-        first, *exact = lax.map(exact_loss, jax.tree.map(lambda *each: jnp.stack(each), *answers))
-        last, best = last._replace(loss=exact[0]), best._replace(loss=exact[1])
-    sound = last.loss <= jnp.maximum(_FAR_ABOVE * first, _HARMLESS_LOSS)
-    sound &= all_finite((last.loss, last.answer))
-    wants_best = ~sound | keep_best | (scores is not None)
-    chosen = select(wants_best & jnp.isfinite(end.best.loss), best, last)
-    return Descent(
-        chosen.answer,
-        chosen.loss,
-        losses[:-1],
-        None if scores is None else scores[:-1],
-        end.state.step - first_step,
-        ~sound,
-        end.state,
-    )
+    good, doubtful = _judge(run.latest, curves[0][0])
+    if confirm is not None:
+        good = when(doubtful, lambda: confirm(run.latest.answer), good)
+    answer, loss, taken, diverged = _choose(run, steps, good, keep_best or curves[1] is not None)
+    losses, scores = jax.tree.map(lambda curve: curve[:-1], curves)
+    return Descent(answer, loss, losses, scores, taken, diverged, run.state)
 
 
-def _starting_state(optimizer: Any, params: Any, given: OptState | None) -> OptState:
-    fresh = OptState(jnp.int32(0), optimizer.init(params))
-    if given is None:
-        return fresh
-    if _layout(given) != _layout(fresh):
+def sound(last: Array, first: Array) -> Array:
+    """Whether a loss has ended at most ten times its start, or well below a constant's."""
+    return last <= jnp.maximum(_FAR_ABOVE * first, _HARMLESS_LOSS)
+
+
+@jax.jit
+def _evaluate(objective: Any, params: Any, step: Array) -> Point:
+    return objective(params, step)
+
+
+@compiled("optimizer", cold=True)
+def _begin(
+    objective: Any, params: Any, given: OptState | None, steps: int, rate: Any, optimizer: Any
+) -> _Run:
+    with explained():
+        state = OptState(jnp.int32(0), build_optimizer(optimizer, rate).init(params))
+    if given is not None and _layout(given) != _layout(state):
         raise ValueError(
             "opt_state does not fit this optimiser and these parameters; expected info.opt_state "
             "from a run with the same optimiser, shapes and frozen parts."
         )
-    return jax.tree.map(lambda old, new: jnp.asarray(old, jnp.result_type(new)), given, fresh)
+    # Naming each type leaves none of them weak, so that all segments share one program.
+    state = jax.tree.map(jnp.asarray, state)
+    state = jax.tree.map(
+        lambda a, new: jnp.asarray(a, new.dtype).reshape(new.shape), given or state, state
+    )
+    shapes = _evaluate.eval_shape(objective, params, state.step)._replace(gradient=None)
+    blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    worst = jax.tree.map(lambda zero: zero + np.inf, (blank.loss, blank.score))
+    blank = blank._replace(loss=worst[0], score=worst[1])
+    return _Run(params, state, state.step + steps, blank, blank, state.step, jnp.bool_(True))
+
+
+def _visit(run: _Run, objective: Any, rate: Any, patience: Any, optimizer: Any) -> _Run:
+    """Evaluates the parameters, and moves them unless the run ends here."""
+    step, params = run.state.step, run.params
+    if averaged := _schedule_free(run.state.optimizer):
+        averaged = optax.contrib.schedule_free_eval_params(averaged, params)
+        params = _pick(step == run.last_step, averaged, params)
+    point = _evaluate(objective, params, step)
+    gradient, point = point.gradient, point._replace(gradient=None)
+    better = (_merit(point) < _merit(run.best)) & jnp.isfinite(point.loss)
+    best, best_step = _pick(better, (point, step), (run.best, run.best_step))
+    running = (step < run.last_step) & (True if patience is None else step - best_step < patience)
+
+    def move() -> tuple[Any, OptState]:
+        built = optax.with_extra_args_support(build_optimizer(optimizer, rate))
+        calm = _calm_near_zero(gradient, step)
+        extra = {"value": point.loss, "grad": calm, "value_fn": _for_line_search(objective, step)}
+        with explained():
+            updates, inner = built.update(calm, run.state.optimizer, params, **extra)
+        moved = optax.apply_updates(params, updates), inner
+        # Some optimisers divide by the size of the gradients so far. They skip one that is zero.
+        skip = (ravel_pytree(calm)[0] == 0).all() & ~all_finite(moved)
+        moved = _pick(skip, (params, run.state.optimizer), moved)
+        return moved[0], OptState(step + 1, moved[1])
+
+    params, state = lax.cond(running, move, lambda: (params, run.state))
+    return _Run(params, state, run.last_step, point, best, best_step, running)
+
+
+def _in_one_scan(run: _Run, visits: int, setting: tuple[Any, ...]) -> tuple[_Run, Any]:
+    def if_running(run: _Run) -> _Run:
+        return _pick(run.running, _visit(run, *setting), run)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def visit(run: _Run, _: None) -> tuple[_Run, Any]:
+        if setting[2] is None:
+            run = _visit(run, *setting)
+        else:
+            run = lax.cond(any_member(run.running), if_running, lambda same: same, run)
+        return run, (run.latest.loss, run.latest.score)
+
+    return lax.scan(visit, run, None, visits)
+
+
+def _in_segments(run: _Run, visits: int, setting: Any, progress: Any) -> tuple[_Run, Any]:
+    pieces, size = [], 1
+    while run.running:
+        began = time.perf_counter()
+        run, count, curves = _segment(run, size, *setting)
+        pieces.append(jax.tree.map(operator.itemgetter(slice(int(count))), jax.device_get(curves)))
+        rate = size / (time.perf_counter() - began)
+        size = int(np.clip(rate * _SEGMENT_SECONDS, 1, _SEGMENT_STEPS))
+        if progress is not None:
+            progress(int(count) - (not run.running))
+    curves = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+    return run, jax.tree.map(lambda curve: np.pad(curve, (0, visits - len(curve)), "edge"), curves)
+
+
+@compiled("optimizer")
+def _segment(run: _Run, size: int, objective: Any, rate: Any, patience: Any, optimizer: Any) -> Any:
+    def visit(now: tuple[_Run, Array, Any]) -> tuple[_Run, Array, Any]:
+        run, at = _visit(now[0], objective, rate, patience, optimizer), now[1]
+        put = partial(lax.dynamic_update_index_in_dim, index=at, axis=0)
+        return run, at + 1, jax.tree.map(put, now[2], (run.latest.loss, run.latest.score))
+
+    blank = jax.tree.map(
+        lambda a: np.zeros(_SEGMENT_STEPS, a.dtype), (run.best.loss, run.best.score)
+    )
+    return lax.while_loop(
+        lambda now: now[0].running & (now[1] < size), visit, (run, jnp.int32(0), blank)
+    )
+
+
+@compiled(cold=True)
+def _judge(last: Point, first: Array) -> tuple[Array, Array]:
+    """Whether the run ended well, and whether only the size of its loss speaks against that."""
+    finite = all_finite((last.loss, last.answer))
+    return finite & sound(last.loss, first), finite & ~sound(last.loss, first)
+
+
+@compiled("wants_best", cold=True)
+def _choose(run: _Run, steps: int, good: Array, wants_best: bool) -> tuple[Any, ...]:
+    chosen = _pick((~good | wants_best) & jnp.isfinite(run.best.loss), run.best, run.latest)
+    return chosen.answer, chosen.loss, run.state.step - run.last_step + steps, ~good
+
+
+def _pick(flag: Array, chosen: Any, otherwise: Any) -> Any:
+    """One branch compiles sooner than a `where` for each leaf."""
+    return lax.cond(flag, lambda: chosen, lambda: otherwise)
 
 
 def _layout(tree: Any) -> Any:
-    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+    return jax.tree.structure(tree), [jnp.shape(leaf) or (1,) for leaf in jax.tree.leaves(tree)]
 
 
 def _merit(point: Point) -> Array:
     return point.loss if point.score is None else point.score
 
 
-def _plus_infinity(score: Array | None) -> Array | None:
-    return None if score is None else score + jnp.inf
+def _schedule_free(state: Any) -> Any:
+    """The part of a state that holds other parameters to evaluate than to train, if any."""
+    kind = optax.contrib.ScheduleFreeState
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
+    return next((part for part in parts if isinstance(part, kind)), None)
 
 
-def _calm_near_zero(gradient: Array, step: Array) -> Array:
+def _calm_near_zero(gradient: Any, step: Array) -> Any:
     """Keeps an optimiser that divides by the gradient's size from magnifying rounding."""
-    limits = jnp.finfo(gradient.dtype)
-    # At a solved readout the gradient is noise, and Adam's first step would follow its sign.
-    gradient = jnp.where((step == 0) & (jnp.abs(gradient) < 100 * limits.eps), 0, gradient)
-    # The root of a vanishing square has no derivative to pass back.
-    return jnp.where(jnp.abs(gradient) < limits.tiny**0.4, lax.stop_gradient(gradient), gradient)
+
+    def calm(part: Array) -> Array:
+        limits = jnp.finfo(part.dtype)
+        # At a solved readout the gradient is noise, and Adam's first step would follow its sign.
+        part = jnp.where((step == 0) & (jnp.abs(part) < 100 * limits.eps), 0, part)
+        # The root of a vanishing square has no derivative to pass back.
+        return jnp.where(jnp.abs(part) < limits.tiny**0.4, lax.stop_gradient(part), part)
+
+    return jax.tree.map(calm, gradient)
 
 
-def _for_line_search(objective: Callable[[Any, Array], Point], step: Array) -> Callable[..., Array]:
+def _for_line_search(objective: Any, step: Array) -> Callable[..., Array]:
     """The loss as a function whose derivative is the gradient that the objective reports."""
 
     def value(params: Any) -> Array:
         fixed = lax.stop_gradient(params)
-        point = objective(fixed, step)
+        point = _evaluate(objective, fixed, step)
         return point.loss + optax.tree.vdot(point.gradient, optax.tree.sub(params, fixed))
 
     return value

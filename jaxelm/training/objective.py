@@ -15,8 +15,11 @@ from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import cast, float_type
 from jaxelm.geometry.scaling import row_shares
 from jaxelm.linalg.solution import Penalty
-from jaxelm.model import Model, check_model, outputs
+from jaxelm.model import Model, encoded_for_training, outputs
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
+
+# From a batch's outputs and targets to a value for each row.
+Loss = Callable[[Array, Array], Array]
 
 
 def loss(
@@ -27,6 +30,7 @@ def loss(
     alpha: Any = 0.0,
     weights: Any = None,
     penalty_weights: Any = None,
+    loss: Loss | None = None,
 ) -> Array:
     """`(Σ weight·error + alpha·‖coef‖²) / Σ weight`, which `train` minimises.
 
@@ -41,20 +45,31 @@ def loss(
         alpha: the penalty, or one for each output.
         weights: one per row.
         penalty_weights: multiplies `alpha` for each unit.
+        loss: another error, such as `optax.huber_loss`. `loss(outputs, y)` gives a value for each
+            row, or for each of its outputs. It sees predictions and targets in the caller's
+            units, or a classifier's logits and integer labels.
     """
-    data = as_model_data(check_model(model), x, y, weights)
-    return _loss(model, data, as_penalty(model, alpha, penalty_weights))
+    model, data = as_model_data(model, x, y, weights)
+    return _loss(model, data.padded(), as_penalty(model, alpha, penalty_weights), check_loss(loss))
 
 
-def as_model_data(model: Model, x: Any, y: Any, weights: Any = None) -> Data:
-    """Checks rows whose targets must have the form of the model's predictions."""
+def check_loss(loss: Any) -> Loss | None:
+    """`loss`, which must be a function or `None`."""
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss is {loss!r}; expected a function such as optax.huber_loss.")
+    return loss
+
+
+def as_model_data(model: Model, x: Any, y: Any, weights: Any = None) -> tuple[Model, Data]:
+    """The model without its encoder, and checked rows with targets in its form."""
+    model, x, y = encoded_for_training(model, x, y, weights)
     data = as_data(x, y, weights, model.classes)
     if data.output_shape != jnp.shape(model.intercept):
         raise ValueError(
             f"y has shape {data.y.shape}; expected {(len(data.y), *jnp.shape(model.intercept))}, "
             "as the model predicts. Reshape it."
         )
-    return data
+    return model, data
 
 
 def as_penalty(model: Model, alpha: Any, penalty_weights: Any = None) -> Penalty:
@@ -64,11 +79,10 @@ def as_penalty(model: Model, alpha: Any, penalty_weights: Any = None) -> Penalty
     return check_penalty(alpha, penalty_weights, len(model.coef), jnp.shape(model.intercept))
 
 
-def penalty_on(model: Model, penalty: Penalty) -> Array:
-    """The penalty on a model's readout; a classifier's is on the logits' coefficients."""
-    coef = model.coef.reshape(len(model.coef), -1)
-    if model.classes is not None:
-        coef = coef / jnp.reshape(model.scale, (1, -1))
+def penalty_on(model: Model, penalty: Penalty, unit: Any = 1) -> Array:
+    """The penalty on a readout measured in `unit`s; a classifier's is on the logits'."""
+    unit = unit if model.classes is None else jnp.reshape(model.scale, (1, -1))
+    coef = model.coef.reshape(len(model.coef), -1) / unit
     weighted = coef * jnp.asarray(penalty.alpha).reshape(1, -1)
     weighted = weighted if penalty.weights is None else weighted * penalty.weights[:, None]
     return (weighted * coef).sum()
@@ -89,17 +103,34 @@ def shared_rows(data: Data, dtype: Any) -> tuple[Rows, Array]:
     return Rows(x, targets, row_shares(x, data.weights)), weights.sum()
 
 
-def summed_error(model: Model, x: Inputs, targets: Array, weights: Array) -> Array:
+def row_errors(model: Model, values: Array, targets: Array, loss: Loss | None, unit: Any) -> Array:
+    """The errors of `(rows, outputs)` values, in `unit`s squared, with a row for each row."""
+    if model.classes is not None:
+        values = values / jnp.reshape(model.scale, (1, -1))
+    if loss is None and model.classes is None:
+        return jnp.square((values - targets) / unit)
+    if loss is None:
+        return -targets * jax.nn.log_softmax(values, axis=1)
+    shape = len(values), *model.intercept.shape
+    y = targets.reshape(shape) if model.classes is None else targets.argmax(axis=1)
+    errors = loss(values.reshape(shape), y)
+    if jnp.shape(errors) not in (shape, shape[:1]):
+        raise ValueError(
+            f"loss gave shape {jnp.shape(errors)} for outputs of shape {shape}; expected a value "
+            "for each row. Leave out any mean or sum over rows."
+        )
+    return errors.reshape(len(values), -1) / unit / unit
+
+
+def summed_error(
+    model: Model, x: Inputs, targets: Array, weights: Array, loss: Loss | None, unit: Any
+) -> Array:
     """The weighted sum of errors over rows that are few enough to expand at once."""
     if count_units(model.basis, x) != len(model.coef):
         outputs(model, x)  # It explains the mismatch.
     values = model.basis.weighted_sum(x, model.coef.reshape(len(model.coef), -1))
     values += model.intercept.reshape(1, -1)
-    if model.classes is None:
-        errors = jnp.square(values - targets)
-    else:
-        errors = -targets * jax.nn.log_softmax(values / jnp.reshape(model.scale, (1, -1)), axis=1)
-    return (weights[:, None] * errors).sum()
+    return (weights[:, None] * row_errors(model, values, targets, loss, unit)).sum()
 
 
 def sum_over_rows(term: Callable[[Inputs, Array, Array], Any], rows: Rows, units: int) -> Any:
@@ -111,15 +142,15 @@ def sum_over_rows(term: Callable[[Inputs, Array, Array], Any], rows: Rows, units
     )
 
 
-def total_error(model: Model, rows: Rows) -> Array:
+def total_error(model: Model, rows: Rows, loss: Loss | None = None, unit: Any = 1) -> Array:
     """The weighted sum of errors over any number of rows."""
-    return sum_over_rows(partial(summed_error, model), rows, len(model.coef))
+    return sum_over_rows(partial(summed_error, model, loss=loss, unit=unit), rows, len(model.coef))
 
 
-@compiled()
-def _loss(model: Model, data: Data, penalty: Penalty) -> Array:
+@compiled("loss")
+def _loss(model: Model, data: Data, penalty: Penalty, loss: Loss | None) -> Array:
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, penalty = cast((model, penalty), dtype)
     rows, total_weight = shared_rows(data, dtype)
-    value = total_error(model, rows) + penalty_on(model, penalty) / total_weight
+    value = total_error(model, rows, loss) + penalty_on(model, penalty) / total_weight
     return jnp.where(data.rows(dtype).valid & valid_penalty(penalty), value, jnp.nan)

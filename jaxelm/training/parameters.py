@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxelm.basis.base import Basis
 from jaxelm.core import checks
 from jaxelm.core.stages import compiled
 from jaxelm.core.transforms import cast, float_type
@@ -37,7 +36,8 @@ def partition(
     """
     frozen = check_freeze(check_model(model), freeze)
     origin = model.intercept if model.classes is None else 0.0
-    return to_params(model, origin, frozen=frozen), jax.tree_util.Partial(to_model, model, origin)
+    params = to_params(replace(model, encoder=None), origin, frozen=frozen)
+    return params, jax.tree_util.Partial(to_model, model, origin)
 
 
 def check_freeze(model: Model, freeze: str | Iterable[str]) -> frozenset[str]:
@@ -66,7 +66,6 @@ def to_params(model: Model, origin: Any, frozen: frozenset[str]) -> Params:
     return {name: value for name, value in params.items() if name not in frozen}
 
 
-@compiled()
 def to_model(model: Model, origin: Any, params: Params) -> Model:
     """The inverse of `to_params`. Whatever `params` lacks comes from `model`."""
     of_basis = {name: params.get(name, old) for name, old in model.basis.parameters().items()}
@@ -74,17 +73,12 @@ def to_model(model: Model, origin: Any, params: Params) -> Model:
     if "coef" in params:
         free = params["coef"] * jnp.broadcast_to(model.scale, params["coef"].shape)
         whole = len(free) == len(coef)
-        coef = free if whole else coef.astype(free.dtype).at[exception_rows(model)].set(free)
+        coef = free if whole else jnp.asarray(coef, free.dtype).at[exception_rows(model)].set(free)
     if "intercept" in params:
         intercept = origin + params["intercept"] * model.scale
     return replace(
         model, basis=model.basis.with_parameters(of_basis), coef=coef, intercept=intercept
     )
-
-
-def rule_parts(basis: Basis) -> list[tuple[Basis, slice]]:
-    """`basis.rule_parts()`."""
-    return basis.rule_parts()
 
 
 def exception_rows(model: Model) -> Array:

@@ -77,7 +77,7 @@ def fit_softmax(
     needed = 6 * units**2 * float_type(basis, data.x).itemsize
     checks.memory(f"A softmax readout on {units:,} units", needed, max_bytes, "Use train")
     alpha = checks.scalar("alpha", checks.non_negative("alpha", alpha))
-    return softmax_readout(basis, data, alpha, checks.size("steps", steps))
+    return softmax_readout(basis, data.padded(), alpha, checks.size("steps", steps))
 
 
 @compiled()

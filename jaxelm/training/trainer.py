@@ -1,46 +1,29 @@
 """Training a model by gradient."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
+from tqdm import tqdm
 
 from jaxelm.core import checks
-from jaxelm.core.chunks import take_rows
-from jaxelm.core.data import Data, Inputs, Rows
-from jaxelm.core.stages import compiled
+from jaxelm.core.data import Data
+from jaxelm.core.stages import compiled, is_plain, staged
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
-from jaxelm.geometry.scaling import fit_scaler
-from jaxelm.linalg.products import nonzero, norm
-from jaxelm.linalg.solution import Penalty
-from jaxelm.model import Model, check_model
-from jaxelm.readout.fitting import fit_readout
-from jaxelm.readout.least_squares import check_memory, valid_penalty
-from jaxelm.training.descent import (
-    Optimizer,
-    OptState,
-    Point,
-    build_optimizer,
-    check_optimizer,
-    descend,
-)
-from jaxelm.training.objective import (
-    as_model_data,
-    as_penalty,
-    penalty_on,
-    shared_rows,
-    sum_over_rows,
-    summed_error,
-    total_error,
-)
-from jaxelm.training.parameters import Params, check_freeze, to_model, to_params
-
-_READOUT = frozenset({"coef", "intercept"})
+from jaxelm.linalg.solver import METHODS
+from jaxelm.model import Model, encoded
+from jaxelm.readout.least_squares import check_memory
+from jaxelm.training.descent import Descent, OptState
+from jaxelm.training.forms import has_neurons
+from jaxelm.training.objective import Loss, as_model_data, as_penalty, check_loss
+from jaxelm.training.optimizers import Optimizer, check_optimizer
+from jaxelm.training.parameters import check_freeze
+from jaxelm.training.task import READOUT, Plan, Task, minimise, on_all_rows, pose
 
 
 @jax.tree_util.register_dataclass
@@ -85,6 +68,11 @@ def train(
     patience: Any = None,
     opt_state: OptState | None = None,
     solve_readout: bool = False,
+    method: str = "auto",
+    loss: Loss | None = None,
+    pool_widths: Any = None,
+    move_neurons: bool = False,
+    progress: bool = False,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, TrainInfo]:
     """Minimises `loss` over the centres, the widths and the readout, in one compiled loop.
@@ -112,216 +100,121 @@ def train(
         patience: stop after this many steps without a better validation loss. It is traced.
         opt_state: `info.opt_state` of an earlier run, to continue it.
         solve_readout: variable projection, for regression: solve the readout in closed form at
-            every step, and let the optimiser move only the basis.
-        max_bytes: such a solve is refused if it needs more memory than this.
+            every step, on its batch, and let the optimiser move only the basis.
+        method: of that solve, as in `ridge`.
+        loss: another error for each row, as in `loss`.
+        pool_widths: lets radial units learn their widths together. The loss is multiplied by
+            `1 + pool_widths · Σ change² / Σ weight`, over the changes to log widths that the
+            units do not share. Try 1. It is traced.
+        move_neurons: train the weights of hidden layers too.
+        progress: show a bar, unless the call is under a transform.
+        max_bytes: a solve is refused if it needs more memory than this.
 
     Returns:
         `(model, info)`, with a `TrainInfo`.
     """
-    data = as_model_data(check_model(model), x, y, weights)
-    frozen, penalty = check_freeze(model, freeze), as_penalty(model, alpha, penalty_weights)
-    if frozen >= _READOUT | set(model.basis.parameters()):
+    bare, data = as_model_data(model, x, y, weights)
+    frozen, penalty = check_freeze(bare, freeze), as_penalty(bare, alpha, penalty_weights)
+    if checks.flag("move_neurons", move_neurons) and (
+        "basis" in frozen or not has_neurons(bare.basis)
+    ):
+        raise ValueError("move_neurons found no free hidden layer; expected one from basis.random.")
+    if frozen >= READOUT | set(bare.basis.parameters()) and not move_neurons:
         raise ValueError("freeze names every part of the model; expected something left to train.")
     if batch_size is not None:
         batch_size, key = checks.size("batch_size", batch_size), checks.random_key(key)
-    solve_readout = checks.flag("solve_readout", solve_readout)
-    if solve_readout and (model.classes or batch_size or frozen & {"coef", "rule"}):
-        raise ValueError(
-            "solve_readout came with a classifier, batch_size or frozen coefficients; expected a "
-            "regression model with a free readout, trained on all rows at once."
-        )
-    if solve_readout:
-        dtype = float_type(model.basis, model.coef, data.numbers)
-        check_memory(len(data.y), len(model.coef), data.output_shape, dtype, penalty, max_bytes)
+        batch_size = batch_size if batch_size < len(data.y) else None
+    if solve_readout := checks.flag("solve_readout", solve_readout):
+        if bare.classes or loss or frozen & {"coef", "rule"}:
+            raise ValueError(
+                "solve_readout came with a classifier, another loss or frozen coefficients; "
+                "expected a regression model with a free readout, trained on squared errors."
+            )
+        dtype = float_type(bare.basis, bare.coef, data.numbers)
+        check_memory(len(data.y), len(bare.coef), data.output_shape, dtype, penalty, max_bytes)
     if patience is not None:
         patience = checks.scalar("patience", checks.positive("patience", patience))
         if validation is None:
             raise ValueError("patience came without validation; expected validation=(x, y) too.")
-    return train_model(
-        model,
-        data,
+    if pool_widths is not None:
+        pool_widths = checks.scalar("pool_widths", checks.non_negative("pool_widths", pool_widths))
+    plan = Plan(
         penalty,
+        optimizer,
         check_optimizer(optimizer, learning_rate),
-        optimizer=optimizer,
-        steps=checks.size("steps", steps, least=0),
-        frozen=frozen,
         key=None if batch_size is None else key,
-        batch_size=batch_size,
-        validation=None if validation is None else _as_validation(model, validation),
         patience=patience,
-        opt_state=opt_state,
-        solve_readout=solve_readout,
+        pool_widths=pool_widths,
+        batch_size=batch_size,
+        frozen=frozen,
+        method=checks.choice("method", method, METHODS) if solve_readout else None,
+        loss=check_loss(loss),
+        move_neurons=move_neurons,
     )
+    steps = checks.size("steps", steps, least=0)
+    arguments = bare, data.padded(), plan, _as_validation(model, validation), opt_state
+    with progress_bar(progress, steps, arguments) as tick:
+        trained, info = _train(*arguments, steps, tick)
+    return replace(trained, encoder=model.encoder, labels=model.labels), info
 
 
-def _as_validation(model: Model, validation: Any) -> Data:
-    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
-        raise TypeError("validation is not a pair or a triple; expected (x, y) or (x, y, weights).")
-    try:
-        return as_model_data(model, *validation)
-    except ValueError as error:
-        raise ValueError(f"In validation, {error}") from None
+@contextlib.contextmanager
+def progress_bar(wanted: bool, steps: int, arguments: Any) -> Iterator[Callable[[int], Any] | None]:
+    """The function that moves a bar on, if one is wanted and the call is plain."""
+    if checks.flag("progress", wanted) and is_plain(arguments):
+        with tqdm(total=steps, unit=" steps") as bar:
+            yield bar.update
+    else:
+        yield None
 
 
-@compiled("optimizer", "steps", "frozen", "batch_size", "solve_readout", "keep_best", "balanced")
-def train_model(
+@staged("steps", "progress")
+def _train(
     model: Model,
     data: Data,
-    penalty: Penalty,
-    learning_rate: Any,
-    *,
-    optimizer: Optimizer,
+    plan: Plan,
+    validation: Data | None,
+    opt_state: OptState | None,
     steps: int,
-    frozen: frozenset[str] = frozenset(),
-    key: Array | None = None,
-    batch_size: int | None = None,
-    validation: Data | None = None,
-    patience: Any = None,
-    opt_state: OptState | None = None,
-    solve_readout: bool = False,
-    keep_best: bool = False,
-    balanced: bool = False,
+    progress: Callable[[int], Any] | None,
 ) -> tuple[Model, TrainInfo]:
-    """`train` on checked arguments, for recipes.
-
-    `keep_best` gives the model of least loss. `balanced` weights each output's error by the
-    inverse of its variance, so that outputs in different units have an equal say.
-    """
-    dtype = float_type(model.basis, model.coef, data.numbers)
-    model, penalty, learning_rate = cast((model, penalty, learning_rate), dtype)
-    valid = data.rows(dtype).valid & valid_penalty(penalty) & all_finite((model, learning_rate))
-    valid &= True if learning_rate is None else learning_rate >= 0
-    valid &= True if validation is None else validation.rows(dtype).valid
-    valid &= True if patience is None else patience > 0
-
-    rows, total_weight = shared_rows(data, dtype)
-    frame = _Frame.around(model, rows, balanced)
-    inner, rows = frame.model(model), frame.rows(rows)
-    held_out = None if validation is None else frame.rows(shared_rows(validation, dtype)[0])
-    alpha = jnp.asarray(penalty.alpha)
-    penalty = penalty._replace(alpha=alpha / total_weight)
-    draw = batches(key, rows, batch_size, weighted=data.weights is not None)
-
-    def rebuild(params: Params) -> Model:
-        return to_model(inner, 0.0, params)
-
-    def objective(params: Params, step: Array) -> Point:
-        solved: Params = {}
-        status = jnp.int32(Status.OK.value)
-        if solve_readout:
-            solved, status = _solve(rebuild(params), rows, penalty, frozen)
-        # The loss is stationary in a solved readout, so the gradient need not pass through it.
-        value, gradient = _loss_and_gradient(
-            lambda free: rebuild(free | solved), params, draw(step), penalty
-        )
-        score = None if held_out is None else total_error(rebuild(params | solved), held_out)
-        return Point(value, gradient, (params | solved, status), score)
-
-    def exact_loss(answer: tuple[Params, Array]) -> Array:
-        return total_error(rebuild(answer[0]), rows) + penalty_on(rebuild(answer[0]), penalty)
-
-    run = descend(
-        objective,
-        to_params(inner, 0.0, frozen | _READOUT if solve_readout else frozen),
-        build_optimizer(optimizer, learning_rate),
-        steps,
-        state=opt_state,
-        patience=patience,
-        exact_loss=None if batch_size is None else exact_loss,
-        keep_best=keep_best,
+    task, params, valid = pose(model, data, validation, plan)
+    run = minimise(task, params, steps, state=opt_state, progress=progress)
+    status = Status.OK.value
+    if plan.batch_size or plan.method or plan.pool_widths is not None:
+        answer, loss, status = on_all_rows(task, run.answer)
+        run = run._replace(answer=answer, loss=loss)
+    model, info = _conclude(
+        model, task, run._replace(state=None), plan.penalty.alpha, valid, status
     )
-    params, solve_status = run.answer
-    trained = to_model(replace(model, scale=frame.scale), frame.origin, params)
+    return model, replace(info, opt_state=run.state)
+
+
+@compiled(cold=True)
+def _conclude(
+    start: Model, task: Task, run: Descent, alpha: Array, valid: Array, solve_status: Array
+) -> tuple[Model, TrainInfo]:
+    model = task.result(run.answer, cast(start, task.unit.dtype))
     status = first_failure(
         (valid, Status.BAD_INPUT),
         (jnp.isfinite(run.loss), Status.NOT_FINITE),
         (~run.diverged, Status.DIVERGED),
-        (all_finite(trained), Status.NOT_FINITE),
+        (all_finite(model), Status.NOT_FINITE),
     )
-    curves = jax.tree.map(frame.loss, (run.loss, run.losses, run.scores))
-    final, losses, scores = nan_unless(valid, curves)
-    status = combine(status, solve_status)
-    info = TrainInfo(status, alpha, final, losses, scores, run.steps, run.state)
-    return nan_unless(valid, replace(trained, scale=model.scale)), info
-
-
-@dataclass(frozen=True)
-class _Frame:
-    """Outputs measured from `origin`, in `unit`s. Equal units only rescale the loss.
-
-    `scale` is each output's own size, in which its parameters are measured.
-    """
-
-    origin: Array
-    scale: Array
-    unit: Array
-
-    @classmethod
-    def around(cls, model: Model, rows: Rows, balanced: bool) -> "_Frame":
-        if model.classes is not None:
-            one = jnp.ones_like(model.intercept, model.coef.dtype)
-            return cls(0 * one, model.scale * one, one)
-        scaler = fit_scaler(Inputs(rows.targets), rows.weights)
-        # A constant target has no size of its own, so the model's stands in.
-        varies = (scaler(Inputs(rows.targets)) != 0).any(axis=0)
-        scale = jnp.where(varies, scaler.scale, nonzero(jnp.ravel(model.scale)))
-        unit = scale * len(scale) ** 0.5 if balanced else jnp.full_like(scale, norm(scale))
-        return cls(*(part.reshape(model.intercept.shape) for part in (scaler.shift, scale, unit)))
-
-    def model(self, model: Model) -> Model:
-        coef, intercept = model.coef / self.unit[None], (model.intercept - self.origin) / self.unit
-        return replace(model, coef=coef, intercept=intercept, scale=self.scale / self.unit)
-
-    def rows(self, rows: Rows) -> Rows:
-        origin, unit = self.origin.reshape(1, -1), self.unit.reshape(1, -1)
-        return rows._replace(targets=(rows.targets - origin) / unit)
-
-    def loss(self, value: Array) -> Array:
-        unit = norm(self.unit.ravel()) / self.unit.size**0.5
-        return value * unit * unit
-
-
-def _loss_and_gradient(
-    rebuild: Callable[[Params], Model], params: Params, rows: Rows, penalty: Penalty
-) -> tuple[Array, Params]:
-    """Differentiates each chunk while it is in the cache, so nothing is kept or recomputed."""
-
-    def of_chunk(*chunk: Any) -> tuple[Array, Params]:
-        return jax.value_and_grad(lambda free: summed_error(rebuild(free), *chunk))(params)
-
-    error = sum_over_rows(of_chunk, rows, len(rebuild(params).coef))
-    cost = jax.value_and_grad(lambda free: penalty_on(rebuild(free), penalty))(params)
-    return optax.tree.add(error, cost)
-
-
-def batches(key: Any, rows: Rows, size: int | None, weighted: bool) -> Callable[[Array], Rows]:
-    """The function from a step's number to its rows."""
-    count, dtype = len(rows.weights), rows.weights.dtype
-    if size is None or size >= count:
-        return lambda step: rows
-    ends = jnp.cumsum(rows.weights)
-
-    def draw(step: Array) -> Rows:
-        own = jax.random.fold_in(key, step)
-        if weighted:
-            picks = jnp.searchsorted(ends[:-1], jax.random.uniform(own, (size,), dtype) * ends[-1])
-        else:
-            picks = jax.random.randint(own, (size,), 0, count)
-        x, targets = take_rows(rows[:2], picks)
-        return Rows(x, targets, jnp.full(size, 1 / size, dtype))
-
-    return draw
-
-
-def _solve(
-    model: Model, rows: Rows, penalty: Penalty, frozen: frozenset[str]
-) -> tuple[Params, Array]:
-    """The best readout for the model's basis, as parameters, and the solver's status."""
-    y = rows.targets.reshape(-1, *model.intercept.shape)
-    free_intercept = "intercept" not in frozen
-    data = Data(rows.x, y if free_intercept else y - model.intercept[None], rows.weights, None)
-    solved, info = fit_readout(
-        model.basis, data, penalty.alpha, intercept=free_intercept, penalty_weights=penalty.weights
+    curves = jax.tree.map(lambda a: a * task.unit * task.unit, (run.loss, run.losses, run.scores))
+    model, (loss, losses, scores) = nan_unless(valid, (model, curves))
+    alpha = jnp.asarray(alpha, task.unit.dtype)
+    return model, TrainInfo(
+        combine(status, solve_status), alpha, loss, losses, scores, run.steps, None
     )
-    params = to_params(replace(solved, scale=model.scale), 0.0, frozen)
-    return {name: params[name] for name in _READOUT - frozen}, info.status
+
+
+def _as_validation(model: Model, validation: Any) -> Data | None:
+    if validation is None:
+        return None
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+        raise TypeError("validation is not a pair or a triple; expected (x, y) or (x, y, weights).")
+    try:
+        return as_model_data(*encoded(model, *validation[:2]), *validation[2:])[1].padded()
+    except ValueError as error:
+        raise ValueError(f"In validation, {error}") from None

@@ -30,16 +30,9 @@ from jaxelm.models.rules.sandwich import MOST_INPUTS, standard_errors
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
 from jaxelm.table.learning import from_table
-from jaxelm.training.descent import (
-    Descent,
-    Optimizer,
-    Point,
-    annealed_adam,
-    build_optimizer,
-    check_optimizer,
-    descend,
-)
+from jaxelm.training.descent import Descent, Point, descend
 from jaxelm.training.objective import shared_rows
+from jaxelm.training.optimizers import Optimizer, annealed_adam, check_optimizer
 from jaxelm.training.softmax import ALPHA, fit_softmax
 from jaxelm.training.trainer import TrainInfo
 
@@ -210,7 +203,7 @@ def _add_exceptions(
 
 @compiled("optimizer", "steps", cold=True)
 def _descend(objective: Any, params: Any, rate: Any, optimizer: Optimizer, steps: int) -> Descent:
-    return descend(objective, params, build_optimizer(optimizer, rate), steps, keep_best=True)
+    return descend(objective, params, optimizer, steps, learning_rate=rate, keep_best=True)
 
 
 @compiled("units", cold=True)
