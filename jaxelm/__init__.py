@@ -11,7 +11,8 @@ from jaxelm.conformal import predict_interval
 from jaxelm.core.status import Status
 from jaxelm.files.storage import load, load_metadata, save
 from jaxelm.geometry.clustering import Clusters
-from jaxelm.model import Model, features, predict, predict_label, predict_proba
+from jaxelm.model import Model, as_function, features, predict, predict_label, predict_proba
+from jaxelm.models.collocation import CollocationInfo, collocate
 from jaxelm.models.elm import fit_elm
 from jaxelm.models.interpolation import InterpolationInfo, interpolate
 from jaxelm.models.rbf import fit_rbf
@@ -25,7 +26,7 @@ from jaxelm.readout.least_squares import FitInfo, ridge
 from jaxelm.readout.pruning import PrefixInfo, prune, score_prefixes
 from jaxelm.readout.selection import PathInfo, path
 from jaxelm.readout.textbook import gram, power_series
-from jaxelm.readout.uncertainty import Posterior, fit_posterior, predict_std
+from jaxelm.readout.uncertainty import Posterior, fit_posterior, observe, predict_std
 from jaxelm.training.objective import loss
 from jaxelm.training.parameters import partition
 from jaxelm.training.softmax import SoftmaxInfo, fit_softmax
@@ -34,6 +35,7 @@ from jaxelm.weighting import weigh_classes
 
 __all__ = [
     "Clusters",
+    "CollocationInfo",
     "Exceptions",
     "FitInfo",
     "FoldInfo",
@@ -48,7 +50,9 @@ __all__ = [
     "SvmInfo",
     "TrainInfo",
     "VotesInfo",
+    "as_function",
     "basis",
+    "collocate",
     "cross_validate",
     "datasets",
     "exceptions",
@@ -69,6 +73,7 @@ __all__ = [
     "load_metadata",
     "loss",
     "metrics",
+    "observe",
     "partition",
     "path",
     "power_series",

@@ -7,12 +7,14 @@ model, gives a score of NaN.
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets
 from jaxelm.core.padding import COARSE, pad_rows
-from jaxelm.core.stages import compiled
+from jaxelm.core.rounding import warn_if_rounded
+from jaxelm.core.stages import compiled, is_plain
 from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.linalg.products import norm
 
@@ -24,7 +26,15 @@ Pair = tuple[Array, Array]
 def rmse(predicted: Any, y: Any) -> Array:
     """The root of the mean squared error, over all rows and outputs."""
     predicted, y = _same_shape(predicted, y)
-    return _rmse(*pad_rows((checks.to_float(predicted), checks.to_float(y)), None, COARSE))
+    dtype = float_type(predicted, y)
+    if is_plain(predicted, y):
+        # Subtracting first keeps a small error between large numbers.
+        exact = np.longdouble if {predicted.dtype.kind, y.dtype.kind} & set("iu") else np.float64
+        errors = (predicted.astype(exact) - y.astype(exact)).astype(dtype)
+    else:
+        warn_if_rounded("y", y, dtype)
+        errors = jnp.subtract(*cast((checks.to_float(predicted), checks.to_float(y)), dtype))
+    return _rmse(*pad_rows(errors, None, COARSE))
 
 
 def accuracy(predicted: Any, y: Any) -> Array:
@@ -97,8 +107,8 @@ def _hits(probabilities: Array, y: Array) -> tuple[Array, Array]:
 
 
 @compiled()
-def _rmse(pair: Pair, weights: Array | None) -> Array:
-    errors = jnp.subtract(*cast(pair, float_type(pair))).reshape(len(pair[0]), -1)
+def _rmse(errors: Array, weights: Array | None) -> Array:
+    errors = errors.reshape(len(errors), -1)
     return norm(errors * jnp.sqrt(_shares(errors, weights) / errors.shape[1])[:, None])
 
 

@@ -1,5 +1,6 @@
 """The model record, and prediction."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxelm.core.chunks import chunk_rows
 from jaxelm.core.data import Inputs, as_inputs
 from jaxelm.core.padding import map_rows
 from jaxelm.core.transforms import cast, float_type
-from jaxelm.linalg.products import thin_matmul
+from jaxelm.linalg.products import matmul, thin_matmul
 from jaxelm.table.encoding import Encoder, encode_inputs, is_table
 from jaxelm.table.labels import decode_labels, encode_labels
 from jaxelm.table.learning import Target, encode_again
@@ -71,6 +72,14 @@ def predict_label(model: Model, x: Any) -> Any:
     return decode_labels(model.labels, indices)
 
 
+def as_function(model: Model) -> Callable[[Any], Array]:
+    """The model as a function of one row of numbers, for `jax.grad` and `jax.hessian`.
+
+    The row is `(inputs,)`, or a number for one input. The function is a pytree, as the model is.
+    """
+    return jax.tree_util.Partial(_at_point, check_model(model))
+
+
 def encoded(model: Model, x: Any, y: Any = None) -> tuple[Model, Any, Any]:
     """`(model, x, y)` as compiled code takes them: no encoder or labels, no frame and no text."""
     x, y = encode_inputs(check_model(model).encoder, x), encode_labels(model.labels, y)
@@ -124,6 +133,14 @@ def check_model(model: Any) -> Model:
 def _map_model(apply: Any, model: Model, x: Any) -> Any:
     model, x, _ = encoded(model, x)
     return map_inputs(apply, model, model.basis, x)
+
+
+def _at_point(model: Model, point: Any) -> Array:
+    point = jnp.asarray(point)
+    if point.ndim > 1:
+        raise ValueError(f"the point has shape {point.shape}; expected one row. Use jax.vmap.")
+    values = evaluate(model.basis, Inputs(point.reshape(1, -1).astype(float_type(model, point))))
+    return matmul(values[0], model.coef) + model.intercept
 
 
 def _check_classifier(model: Any) -> Model:

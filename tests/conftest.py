@@ -1,5 +1,6 @@
 import contextlib
 import os
+from pathlib import Path
 
 import jax
 import matplotlib
@@ -27,7 +28,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Workers inherit this. BLAS threads that compete for a core slow LAPACK a hundredfold.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    # Nearly all of the tests' time goes into compiling.
+    # Nearly all of the tests' time goes into compiling, so workers and later runs share programs.
+    cache = os.environ.get("JAX_COMPILATION_CACHE_DIR", Path(config.rootpath, ".jax_cache"))
+    jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if not config.getoption("optimized"):
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For processes that tests start.
@@ -74,14 +78,14 @@ def table(data_folder):
 
 @pytest.fixture
 def no_compilation():
-    """A context in which tracing or compiling anything fails the test."""
+    """A context in which tracing or compiling fails the test; `of="backend"` may trace."""
 
     @contextlib.contextmanager
-    def watch():
+    def watch(of=""):
         events = []
 
         def listen(event, duration, **details):
-            if event.startswith("/jax/core/compile/"):
+            if event.startswith(f"/jax/core/compile/{of}"):
                 events.append((event, details))
 
         jax.monitoring.register_event_duration_secs_listener(listen)

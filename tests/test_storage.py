@@ -26,7 +26,7 @@ from jaxelm.geometry.scaling import Scaler
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 X = np.float32(EXPECTED["x"])
-CUSTOM = {"first": lambda row: jnp.cos(row[0])}
+CUSTOM = {"first": lambda row: jnp.cos(row[0]), "layer": lambda p, x: jnp.tanh(x @ p["w"])}
 FRAME = pd.DataFrame(
     {
         "size": [0.5, None],
@@ -52,6 +52,7 @@ PREDICTIONS = {
     "v2_table": lambda model: je.predict_proba(model, FRAME),
     "v2_encoder": lambda encoder: je.table.encode(encoder, FRAME),
     "v2_posterior": lambda posterior: je.predict_std(posterior, X),
+    "v2_votes": lambda model: je.predict_proba(model, X),
     "v2_run": lambda run: je.predict(train(**run)[0], X),
 }
 

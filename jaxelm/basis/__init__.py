@@ -1,9 +1,10 @@
 """Bases: maps from rows of inputs to rows of features."""
 
 from jaxelm.basis.affine import constant, linear
+from jaxelm.basis.autoencoding import autoencoder
 from jaxelm.basis.base import Basis
-from jaxelm.basis.callables import functions
-from jaxelm.basis.combined import concat
+from jaxelm.basis.callables import functions, wrap
+from jaxelm.basis.combined import chain, concat
 from jaxelm.basis.hidden_layer import neurons, random
 from jaxelm.basis.polynomials import polynomial
 from jaxelm.basis.radial_units import radial, radial_at
@@ -11,6 +12,8 @@ from jaxelm.geometry.clustering import kmeans
 
 __all__ = [
     "Basis",
+    "autoencoder",
+    "chain",
     "concat",
     "constant",
     "functions",
@@ -21,4 +24,5 @@ __all__ = [
     "radial",
     "radial_at",
     "random",
+    "wrap",
 ]

@@ -97,10 +97,10 @@ def evaluate(basis: Basis, x: Inputs) -> Array:
 def count_units(basis: Basis, x: Inputs) -> int:
     """How many features the basis gives; nothing is computed."""
     row = Inputs(jax.ShapeDtypeStruct((1, x.value.shape[1]), x.value.dtype))  # type: ignore[arg-type]
-    return _traced_once.eval_shape(basis, row).shape[1]
+    return evaluate_once.eval_shape(basis, row).shape[1]
 
 
-_traced_once = jax.jit(evaluate)
+evaluate_once = jax.jit(evaluate)
 
 
 def check_basis(basis: Any) -> Basis:

@@ -1,27 +1,48 @@
-"""Bases side by side."""
+"""Bases side by side, and one after another."""
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxelm.basis.affine import Constant, Linear
-from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
+from jaxelm.basis.base import Basis, check_basis, count_units, evaluate, evaluate_once
 from jaxelm.core.data import Inputs
+from jaxelm.core.rounding import warn_of_rounding
+from jaxelm.core.stages import is_plain
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Concat(Basis):
-    """The features of each of `parts`, in order."""
+class Composite(Basis):
+    """A basis made of others, whose parameters are theirs."""
 
     parts: tuple[Basis, ...]
 
     def __call__(self, x: Array) -> Array:
         return self._evaluate(Inputs(x))
+
+    def parameters(self) -> dict[str, Any]:
+        merged: dict[str, dict[int, Any]] = {}
+        for index, part in enumerate(self.parts):
+            for name, value in part.parameters().items():
+                merged.setdefault(name, {})[index] = value
+        return merged
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        def own(index: int) -> dict[str, Any]:
+            return {name: each[index] for name, each in parameters.items() if index in each}
+
+        return type(self)(tuple(part.with_parameters(own(i)) for i, part in enumerate(self.parts)))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Concat(Composite):
+    """The features of each of `parts`, in order."""
 
     def _evaluate(self, x: Inputs) -> Array:
         return jnp.concatenate([evaluate(part, x) for part in self.parts], axis=1)
@@ -46,18 +67,16 @@ class Concat(Basis):
             zip(self.parts, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
         )
 
-    def parameters(self) -> dict[str, Any]:
-        merged: dict[str, dict[int, Any]] = {}
-        for index, part in enumerate(self.parts):
-            for name, value in part.parameters().items():
-                merged.setdefault(name, {})[index] = value
-        return merged
 
-    def with_parameters(self, parameters: dict[str, Any]) -> "Concat":
-        def own(index: int) -> dict[str, Any]:
-            return {name: each[index] for name, each in parameters.items() if index in each}
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Chain(Composite):
+    """Each of `parts` takes the features of the one before."""
 
-        return Concat(tuple(part.with_parameters(own(i)) for i, part in enumerate(self.parts)))
+    def _evaluate(self, x: Inputs) -> Array:
+        for part in self.parts:
+            x = Inputs(evaluate(part, x))
+        return x.value
 
 
 def concat(*bases: Basis) -> Concat:
@@ -67,6 +86,30 @@ def concat(*bases: Basis) -> Concat:
     return Concat(tuple(part for basis in bases for part in parts_of(check_basis(basis))))
 
 
+def chain(first: Basis, *rest: Basis) -> Chain:
+    """Layers: each basis takes the features of the one before, so build it on those.
+
+    `chain(one, random(key, features(one, x), n))` is an ELM with two hidden layers.
+    """
+    return Chain(tuple(map(check_basis, (first, *rest))))
+
+
 def parts_of(basis: Basis) -> tuple[Basis, ...]:
     """The parts of a concatenation, or the basis alone."""
     return basis.parts if isinstance(basis, Concat) else (basis,)
+
+
+def warn_if_detail_is_lost(basis: Basis, x: Inputs) -> None:
+    """Warns if some input is too far from zero for float32, and a part leaves it there."""
+    if not isinstance(x.remainder, np.ndarray) or not len(x.value) or not is_plain(basis):
+        return
+    value, lost = (np.asarray(part)[:: max(len(part) // 64, 1)] for part in x)  # type: ignore[arg-type]
+    spread = np.ptp(np.float64(value) + lost, axis=0)
+    for index in np.flatnonzero((spread > 0) & (np.abs(lost).max(axis=0) > 1e-3 * spread)):
+        without = np.where(np.arange(len(spread)) == index, 0, lost)
+        for part in parts_of(basis):
+            pair = (evaluate_once(part, Inputs(value, each)) for each in (lost, without))
+            if not isinstance(part, Constant) and np.array_equal(*pair):
+                what = f"x's column {index}, which {type(part).__name__} does not centre,"
+                warn_of_rounding(what, np.float32)
+                return

@@ -31,7 +31,8 @@ _EMPHASIS = 1.5
 # The typical length of a neuron's weights, and how far from the mean it may bend.
 _SLOPE, _REACH = 1.3, 1.7
 # A draw peaks at this many times the size of its result.
-_ARRAYS_HELD = 14
+_ARRAYS_HELD = 3
+_BLOCK_ELEMENTS = 2**20
 
 
 @jax.tree_util.register_dataclass
@@ -91,7 +92,8 @@ def random(
     needed = _ARRAYS_HELD * units * (count + 1) * float_type(inputs).itemsize
     checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")
     scaler, varying = scaler_and_varying(inputs, as_weights(weights, rows), standardize)
-    w, b = _draw(key, varying, scale, units, float_type(inputs))
+    draw = _draw if units * (count + 1) <= 4 * _BLOCK_ELEMENTS else _draw_in_blocks
+    w, b = draw(key, varying, scale, units, float_type(inputs))
     return Neurons(scaler, w, b, activation)
 
 
@@ -127,6 +129,15 @@ def _draw(key: Array, varying: Array, scale: Array, units: int, dtype: Any) -> t
     slope = _SLOPE * jnp.exp(slope)
     w, b = slope[None] * w, slope * _REACH * place
     return nan_unless(scale >= 0, (scale * w, scale * b))
+
+
+@compiled("units", "dtype")
+def _draw_in_blocks(key: Array, varying: Array, scale: Array, units: int, dtype: Any) -> Any:
+    """One draw needs many times the memory of its result."""
+    size = max(_BLOCK_ELEMENTS // (len(varying) + 1), 1)
+    keys = jax.random.split(key, -(-units // size))
+    w, b = jax.lax.map(lambda own: _draw(own, varying, scale, size, dtype), keys)
+    return w.swapaxes(0, 1).reshape(len(varying), -1)[:, :units], b.ravel()[:units]
 
 
 def _check_activation(activation: Activation) -> Activation:

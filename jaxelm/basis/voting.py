@@ -13,23 +13,34 @@ from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import apply_kernel
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import matmul, nonzero
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Nearest(Radial):
-    """Normalised radial units of which only the `k` nearest answer, `equally` or by the kernel."""
+    """Normalised radial units of which only the `k` nearest answer, `equally` or by the kernel.
 
-    k: int = field(default=1, metadata=STATIC)
+    `k` is `None` for all. A unit counts as often as its entry of `weights` says.
+    """
+
+    k: int | None = field(default=1, metadata=STATIC)
     equally: bool = field(default=True, metadata=STATIC)
+    weights: Array | None = None
 
     def expand(self, z: Array) -> Array:
         q = squared_distances(z, self.locations, self.log_widths, exact=True)
-        closeness, which = lax.top_k(-q, self.k)
+        weights = jnp.ones((1, 1), q.dtype) if self.weights is None else self.weights[None]
         kernel = jnp.ones_like if self.equally else self.kernel
-        shares = apply_kernel(kernel, -closeness, normalize=True)
-        return jnp.put_along_axis(jnp.zeros_like(q), which, shares, axis=1, inplace=False)
+        if self.k is None:
+            shares = apply_kernel(kernel, q, normalize=True)
+        else:
+            _, which = lax.top_k(jnp.where(weights > 0, -q, -jnp.inf), self.k)
+            shares = apply_kernel(kernel, jnp.take_along_axis(q, which, axis=1), normalize=True)
+            shares = jnp.put_along_axis(jnp.zeros_like(q), which, shares, axis=1, inplace=False)
+        if self.weights is None:
+            return shares
+        return shares * weights / nonzero((shares * weights).sum(axis=1, keepdims=True))
 
 
 @jax.tree_util.register_dataclass

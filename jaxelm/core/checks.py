@@ -11,6 +11,7 @@ import numpy as np
 from jaxelm.core.sharding import is_spread
 
 MAX_BYTES = 16 * 2**30
+_OR_A_FRAME = ", or give fit_elm, fit_rbf or fit_rule a data frame"
 
 
 def is_traced(value: Any) -> bool:
@@ -40,7 +41,8 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} has masked entries; expected none. Drop or fill them first.")
     try:
         array = np.asarray(value)
-        if array.dtype.kind in "US":
+        cells = array.flat if array.dtype.kind == "O" else ()
+        if array.dtype.kind in "UST" or any(isinstance(cell, str | bytes) for cell in cells):
             raise ValueError("it holds text")
         if array.dtype.kind in "Mm":
             raise ValueError("it holds dates or durations")
@@ -50,7 +52,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} is not a rectangular array of numbers: {error}. Encode text, labels and "
-            "dates as numbers, and drop or fill missing cells."
+            f"dates as numbers, and drop or fill missing cells{_OR_A_FRAME}."
         ) from None
 
 
@@ -87,6 +89,7 @@ def finite(name: str, value: Any) -> Any:
         return array
     largest = float(jnp.finfo(dtype).max)
     expected = f"finite {dtype} numbers. Drop, fill or rescale such values first"
+    expected += _OR_A_FRAME if name == "x" else ""
     require(name, array, lambda xp, a: (a >= -largest) & (a <= largest), expected)
     return array
 
@@ -106,24 +109,6 @@ def positive(name: str, value: Any) -> Any:
         least = float(jnp.finfo(dtype).tiny)
         require(name, array, lambda xp, a: a >= least, f"at least {least:.2g}, as {dtype} holds")
     return array
-
-
-def not_flushed(name: str, array: Any) -> None:
-    """Refuses a training column so small throughout that JAX's precision would lose it."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or dtype == array.dtype:
-        return
-    # Differences between rows are smaller still, and below `tiny` they are flushed to zero.
-    least = float(jnp.finfo(dtype).tiny) * 1e4
-    columns = array.reshape(len(array), -1)
-    if np.abs(columns[:64]).max(axis=0).min() >= least:
-        return
-    peaks = np.maximum(columns.max(axis=0), -columns.min(axis=0))
-    if (lost := (peaks > 0) & (peaks < least)).any():
-        raise ValueError(
-            f"{name} reaches only {peaks[lost][0]:.3g} in column {lost.argmax()}; expected numbers "
-            f"that {dtype} can tell apart. Rescale them, or turn on x64."
-        )
 
 
 def to_float(array: Any) -> Any:
@@ -173,7 +158,7 @@ def random_key(key: Any) -> Any:
     """`key`, which must be a single JAX random key, typed or raw."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     typed = shape == () and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if not typed and not (shape in ((2,), (4,)) and dtype == jnp.uint32):
+    if not typed and not (shape in ((1,), (2,), (4,)) and dtype == jnp.uint32):
         found = f"a {type(key).__name__}" + (f" of shape {shape}" if shape else "")
         raise TypeError(
             f"key is {found}; expected one random key, such as jax.random.key(0). "

@@ -10,8 +10,9 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.padding import FINE, pad_rows
+from jaxelm.core.rounding import refuse_if_flushed, warn_if_rounded
 from jaxelm.core.stages import is_plain
-from jaxelm.core.transforms import all_finite
+from jaxelm.core.transforms import all_finite, float_type
 
 
 class Inputs(NamedTuple):
@@ -36,6 +37,27 @@ class Rows(NamedTuple):
     def valid(self) -> Any:
         """What the checks on concrete values ensure, for traced ones."""
         return is_plain(self) or all_finite(self) & valid_weights(self.weights)
+
+    @property
+    def observations(self) -> Array:
+        """How many there are. Whole weights count as repeats; others do not."""
+        whole = (self.weights % 1 == 0).all()
+        return jnp.where(whole, self.weights, self.weights > 0).sum()
+
+    def tidied(self) -> "Rows":
+        """With the heaviest row in place of those of no weight, which then reach nothing new."""
+        best, kept = self.weights.argmax(), self.weights[:, None] > 0
+        x, targets = jax.tree.map(lambda part: jnp.where(kept, part, part[best, None]), self[:2])
+        return Rows(x, targets, self.weights)
+
+    def target_moments(self) -> tuple[Array, Array]:
+        """The weighted mean and standard deviation of each target; one, for a constant."""
+        shares = (self.weights / self.weights.sum())[:, None]
+        mean = (shares * self.targets).sum(axis=0)
+        gaps = jnp.where(shares > 0, self.targets - mean[None], 0)
+        peak = jax.lax.stop_gradient(jnp.abs(gaps).max(axis=0))
+        relative = jnp.where(peak[None] > 0, gaps / jnp.where(peak > 0, peak, 1)[None], 1)
+        return mean, jnp.where(peak > 0, peak, 1) * jnp.sqrt((shares * relative**2).sum(axis=0))
 
 
 @jax.tree_util.register_dataclass
@@ -94,13 +116,16 @@ def as_inputs(x: Any, name: str = "x", *, allow_empty: bool = False) -> Inputs:
     if array.shape[1] == 0 or (not allow_empty and array.shape[0] == 0):
         raise ValueError(f"{name} has shape {array.shape}; expected at least one row and input.")
     if not allow_empty:
-        checks.not_flushed(name, array)
+        refuse_if_flushed(name, array)
+        dtype = jnp.result_type(float)
+        warn_if_rounded(name, array, dtype, parts=1 if dtype == np.float64 else 2)
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
     if jnp.result_type(float) == np.float64 or array.dtype.itemsize < (8 if is_float else 4):
         return Inputs(checks.to_float(array))
     value = array.astype(np.float32)
     if isinstance(array, np.ndarray):
-        return Inputs(value, (array - value).astype(np.float32))
+        exact = array.astype(np.longdouble) if array.dtype.kind in "iu" else array
+        return Inputs(value, (exact - value).astype(np.float32))
     # 32-bit integers on a device: both halves of the split are exact in float32.
     low = array % 256
     return Inputs(value, ((array - low).astype(np.float32) - value) + low.astype(np.float32))
@@ -120,8 +145,13 @@ def as_weights(weights: Any, rows: int, *, allow_all_zero: bool = False) -> Any:
     return weights
 
 
-def as_targets(y: Any, rows: int, classes: int | None = None, name: str = "y") -> Any:
-    """Checks `(rows,)` or `(rows, outputs)` values, or `(rows,)` labels below `classes`."""
+def as_targets(
+    y: Any, rows: int, classes: int | None = None, name: str = "y", beside: Any = None
+) -> Any:
+    """Checks `(rows,)` or `(rows, outputs)` values, or `(rows,)` labels below `classes`.
+
+    The arrays `beside` it help to decide its precision.
+    """
     y = checks.finite(name, y)
     if y.ndim not in (1, 2) or y.shape[0] != rows or 0 in y.shape[1:]:
         raise ValueError(
@@ -129,6 +159,7 @@ def as_targets(y: Any, rows: int, classes: int | None = None, name: str = "y") -
             f"to match the {rows} rows of inputs."
         )
     if classes is None:
+        warn_if_rounded(name, y, float_type(beside, y))
         # JAX would wrap a 64-bit integer around on its way to 32 bits.
         wraps = y.dtype.kind in "iu" and jax.dtypes.canonicalize_dtype(y.dtype) != y.dtype
         return checks.to_float(y) if wraps else y
@@ -151,7 +182,7 @@ def as_data(
     inputs = as_inputs(x, allow_empty=allow_empty)
     rows = inputs.value.shape[0]
     classes = None if classes is None else checks.size("classes", classes)
-    y = as_targets(y, rows, classes)
+    y = as_targets(y, rows, classes, beside=inputs)
     if not allow_empty:
-        checks.not_flushed("y", y)
+        refuse_if_flushed("y", y)
     return Data(inputs, y, as_weights(weights, rows, allow_all_zero=allow_empty), classes)

@@ -38,6 +38,24 @@ def is_plain(*trees: Any) -> bool:
     return jax.sharding.get_abstract_mesh().empty and not isinstance(_constant(), jax.core.Tracer)
 
 
+def lenient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Exempts the library's own arithmetic and transfers from the caller's strict modes."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with jax.numpy_dtype_promotion("standard"), jax.transfer_guard("allow"):
+            return function(*args, **kwargs)
+
+    return run
+
+
+def _is_quick(arguments: Any) -> bool:
+    leaves = jax.tree.leaves(arguments)
+    small = all(getattr(leaf, "size", 0) <= _MOST_COLD_ELEMENTS for leaf in leaves)
+    # JAX takes compiler options only at the top level.
+    return small and jax.default_backend() == "cpu" and is_plain(leaves)
+
+
 def compiled(*static: str, cold: bool = False) -> Decorator:
     """Makes a stage, which is compiled whole. `static` names its sizes and methods.
 
@@ -50,14 +68,11 @@ def compiled(*static: str, cold: bool = False) -> Decorator:
         optimised, quick = jit(), jit(compiler_options=_QUICK)
 
         @functools.wraps(body)
+        @lenient
         def stage(*args: Any, **kwargs: Any) -> Any:
-            leaves = jax.tree.leaves((args, kwargs))
-            # JAX takes compiler options only at the top level.
-            hurry = jax.default_backend() == "cpu" and is_plain(leaves)
-            hurry = hurry and all(getattr(a, "size", 0) <= _MOST_COLD_ELEMENTS for a in leaves)
-            return (quick if hurry else optimised)(*args, **kwargs)
+            return (quick if cold and _is_quick((args, kwargs)) else optimised)(*args, **kwargs)
 
-        return stage if cold else optimised
+        return stage
 
     return decorate
 
@@ -72,6 +87,7 @@ def staged(*static: str) -> Decorator:
         whole = compiled(*static)(body)
 
         @functools.wraps(body)
+        @lenient
         def run(*args: Any, **kwargs: Any) -> Any:
             return (body if is_plain(args, kwargs) else whole)(*args, **kwargs)
 

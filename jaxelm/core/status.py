@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     - `INACCURATE`: rounding may have moved the result by more than the tolerance.
     - `DIVERGED`: the training loss became NaN, or ended far above where it began.
     - `NOT_CONVERGED`: an iterative solver ran out of steps.
+    - `UNDETERMINED`: many results fit the data equally, and they differ away from it.
     """
 
     OK = 0
@@ -26,6 +27,7 @@ class Status(enum.IntEnum):
     INACCURATE = 3
     DIVERGED = 4
     NOT_CONVERGED = 5
+    UNDETERMINED = 6
 
 
 @dataclass(frozen=True)

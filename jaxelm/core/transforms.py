@@ -43,15 +43,16 @@ def nan_unless(flag: Array, tree: Tree) -> Tree:
 
 def float_type(*trees: Any) -> Any:
     """The precision to work in: the widest among the floating-point leaves, at least float32."""
-    leaves = [leaf for leaf in jax.tree.leaves(trees) if _is_float(leaf)]
+    leaves = [leaf for leaf in jax.tree.leaves(trees) if is_float(leaf)]
     wide = not leaves or any(jnp.result_type(leaf).itemsize == 8 for leaf in leaves)
     return jnp.result_type(float) if wide else jnp.dtype(jnp.float32)
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:
     """The pytree with its floating-point leaves in `dtype`."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if _is_float(leaf) else leaf, tree)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
-def _is_float(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf holds floating-point numbers."""
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)

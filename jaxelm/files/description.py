@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from jaxelm.basis.affine import Constant, Linear
-from jaxelm.basis.callables import Functions
-from jaxelm.basis.combined import Concat
+from jaxelm.basis.callables import Functions, Wrapped
+from jaxelm.basis.combined import Chain, Concat
 from jaxelm.basis.hidden_layer import ACTIVATIONS, Neurons
 from jaxelm.basis.polynomials import Polynomial
 from jaxelm.basis.radial_units import Radial
@@ -22,9 +22,8 @@ from jaxelm.core.data import Inputs, Rows
 from jaxelm.geometry.kernels import KERNELS
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.geometry.warping import Warp
-from jaxelm.linalg.factor import NullSpace
+from jaxelm.linalg.covariance import Covariance, Running
 from jaxelm.linalg.moments import Moments
-from jaxelm.linalg.solution import Inverse
 from jaxelm.model import Model
 from jaxelm.readout.uncertainty import Posterior
 from jaxelm.stream.reservoir import Reservoir
@@ -55,8 +54,10 @@ KINDS: dict[str, type] = {
     "column": Column,
     "feature": Feature,
     "posterior": Posterior,
-    "inverse": Inverse,
-    "null_space": NullSpace,
+    "covariance": Covariance,
+    "running": Running,
+    "chain": Chain,
+    "wrapped": Wrapped,
     "opt_state": OptState,
 }
 

@@ -14,6 +14,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxelm.core.chunks import chunk_rows, sum_chunks
+from jaxelm.core.transforms import any_member
+from jaxelm.linalg.error import tolerance
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, thin_matmul
 from jaxelm.linalg.solution import Penalty, Solution
@@ -24,26 +26,33 @@ Tree = TypeVar("Tree")
 
 
 def differentiable(
-    solution: Solution, problem: Problem, penalty: Penalty, intercept: bool
+    solution: Solution, problem: Problem, penalty: Penalty, intercept: bool, squared: bool = False
 ) -> Solution:
-    """`solution`, with coefficients that follow the problem and the penalty."""
+    """`solution`, with coefficients that follow the problem and the penalty.
+
+    `squared` says that its factor came from a Gram matrix.
+    """
     alpha = solution.alpha if penalty.alpha is None else penalty.alpha
     weights = jnp.ones_like(solution.means[0]) if penalty.weights is None else penalty.weights
-    coef, level = _root(intercept, solution, (problem, alpha * weights))
+    coef, level = _root(intercept, squared, solution, (problem, alpha * weights))
     offset = solution.means[1] + level - matmul(solution.means[0], coef)
     return solution._replace(coef=coef, intercept=offset, alpha=alpha)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _root(intercept: bool, solution: Solution, inputs: tuple[Problem, Array]) -> Unknowns:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _root(
+    intercept: bool, squared: bool, solution: Solution, inputs: tuple[Problem, Array]
+) -> Unknowns:
     # Zero, made from the solution so that `vmap` batches it as it batches its derivative.
     return solution.coef, jnp.minimum(solution.residual, 0)
 
 
 @functools.partial(_root.defjvp, symbolic_zeros=True)
-def _root_jvp(intercept: bool, primals: Any, tangents: Any) -> tuple[Unknowns, Unknowns]:
+def _root_jvp(
+    intercept: bool, squared: bool, primals: Any, tangents: Any
+) -> tuple[Unknowns, Unknowns]:
     solution, (problem, diagonal) = primals
-    unknowns = _root(intercept, *primals)
+    unknowns = _root(intercept, squared, *primals)
     inverse, means = solution.inverse, solution.means
     beyond_span = _gain_beyond_span(solution)
     may_be_unseen = inverse.null is not None or inverse.span is not None
@@ -58,6 +67,18 @@ def _root_jvp(intercept: bool, primals: Any, tangents: Any) -> tuple[Unknowns, U
         return -jnp.vstack(descent(flat, diagonal, (step[:-1], step[-1]))[0])
 
     def invert(_: Any, side: Array) -> Array:
+        # Iterative refinement, for as many digits as a Gram matrix cost the factor.
+        def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            return state[0] + divide(side - curvature(state[0])), state[1] * distortion
+
+        def rough(state: tuple[Array, Array]) -> Array:
+            return any_member(state[1] > tolerance(side.dtype))
+
+        distortion = jnp.where(solution.estimate.reliable, solution.estimate.distortion, 0)
+        step = divide(side)
+        return lax.while_loop(rough, refine, (step, distortion))[0] if squared else step
+
+    def divide(side: Array) -> Array:
         step = inverse(side[:-1])
         step = step if inverse.span is None else step + beyond_span * inverse.unseen(side[:-1])
         return jnp.vstack([step, side[-1] / solution.total if intercept else side[-1]])

@@ -3,6 +3,8 @@
 Leaving a row out divides its residual by its gap, which is one less its leverage. Where the units
 can interpolate, both vanish with the penalty and are lost in the subtraction. Then they are summed
 from what the penalty holds back, and the penalty cancels.
+
+Errors here are mean squares relative to the largest target's variance, so they cannot underflow.
 """
 
 import functools
@@ -36,12 +38,12 @@ class _Sums(NamedTuple):
     variance: Array
     lost: Array
 
-    def finish(self, length: Array, total: Array) -> tuple[Array, Array]:
-        """The mean squared errors, and whether rounding left each within ten tolerances."""
+    def finish(self, length: Array) -> tuple[Array, Array]:
+        """The relative errors, and whether rounding left each within ten tolerances."""
         shares, limit = jnp.square(length / length.max()), tolerance(length.dtype)
         error = matmul(shares, 2 * jnp.sqrt(self.cross) + self.variance)
         allowed = matmul(shares, 10 * limit * self.squares + limit**2)
-        mean = matmul(jnp.square(length / jnp.sqrt(total)), self.squares) / len(length)
+        mean = matmul(shares, self.squares) / len(length)
         return mean, (error <= allowed) & (self.lost == 0) & jnp.isfinite(mean)
 
 
@@ -143,7 +145,7 @@ def _all_at_once(
         )
 
     sums = sum_chunks(term, problem.pairs, problem.weights, size)
-    return sums.finish(length, system.total)
+    return sums.finish(length)
 
 
 def _one_by_one(
@@ -155,38 +157,69 @@ def _one_by_one(
 
 
 def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array) -> Array:
-    """The textbook formula, in fixed coordinates that make the system nearly the identity."""
     fixed, system = lax.stop_gradient(alpha), spectrum.system
-    length = system.scale[system.units :]
     interpolates = _interpolates(spectrum, fixed)
     gains = jnp.where(interpolates & ~spectrum.resolved, 0, spectrum.gains(fixed))
-    whitener, level = (
-        system.in_columns(spectrum.right) * gains[None],
-        intercept / jnp.sqrt(system.total),
-    )
+    level = intercept / jnp.sqrt(system.total)
+
+    def mixing(gram: Array) -> tuple[Array, Array]:
+        gram += jnp.diag(jnp.append(level, gains) == 0)
+        penalty, eye = jnp.pad(gains, (1, 0)), jnp.eye(len(gram), dtype=gram.dtype)
+        inverse = _solve(gram + jnp.diag(alpha * penalty * penalty), eye)
+        held = jnp.square(penalty / nonzero(penalty.max()))[:, None] * inverse
+        mix = _solve(jnp.where(interpolates, gram, eye), jnp.where(interpolates, held, -inverse))
+        return mix, 1 - interpolates.astype(gram.dtype)
+
+    whitener = system.in_columns(spectrum.right) * gains[None]
+    return _textbook(problem, whitener, level, system.means, system.scale[system.units :], mixing)
+
+
+def of_solution(
+    problem: Problem, diagonal: Array, solution: Solution, intercept: bool
+) -> tuple[Array, Array]:
+    """The error of one solution with any `diagonal` penalty, and whether it is accurate."""
+    fixed, solution = lax.stop_gradient((problem, solution))
+    errors, accurate = over_prefixes(fixed, solution, intercept)
+    formula = functools.partial(_error_of_solution, intercept)
+    return derived_as(formula, errors[-1], (problem, diagonal), (solution,)), accurate[-1]
+
+
+def _error_of_solution(
+    intercept: bool, problem: Problem, diagonal: Array, solution: Solution
+) -> Array:
+    whitener = solution.inverse.half(jnp.eye(len(diagonal), dtype=diagonal.dtype)).T
+
+    def mixing(gram: Array) -> tuple[Array, float]:
+        gram += jnp.pad(matmul(whitener.T * diagonal[None], whitener), (1, 0))
+        return -_solve(gram.at[0, 0].add(1 - intercept), jnp.eye(len(gram), dtype=gram.dtype)), 1.0
+
+    level = intercept / jnp.sqrt(solution.total)
+    return _textbook(problem, whitener, level, solution.means, solution.length, mixing)
+
+
+def _textbook(
+    problem: Problem, whitener: Array, level: Array, means: Any, length: Array, mixing: Any
+) -> Array:
+    """The textbook formula, in fixed coordinates that make the system nearly the identity.
+
+    `mixing(gram)` gives `M` and `c`: one less the hat matrix is a multiple of `c + Z M Zᵀ`.
+    """
     size = chunk_rows(problem.width, least=512)
 
     def white(pairs: Any) -> tuple[Array, Array]:
         matrix = problem.expand(pairs[0]).astype(whitener.dtype)
         # Only a row of weight zero can be other than finite here.
-        matrix = jnp.where(jnp.isfinite(matrix), matrix - system.means[0][None], 0)
+        matrix = jnp.where(jnp.isfinite(matrix), matrix - means[0][None], 0)
         columns = jnp.hstack([jnp.full((len(matrix), 1), level), matmul(matrix, whitener)])
-        return columns, (pairs[1] - system.means[1][None]) / length[None]
+        return columns, (pairs[1] - means[1][None]) / length.max()
 
     def moments(pairs: Any, weights: Array) -> list[Array]:
         columns, targets = white(pairs)
         return [matmul(columns.T, weights[:, None] * part) for part in (columns, targets)]
 
-    def solve(matrix: Array, side: Array) -> Array:
-        return cho_solve((jnp.linalg.cholesky(matrix), True), side)
-
     gram, projection = sum_chunks(moments, problem.pairs, problem.weights, size)
-    gram += jnp.diag(jnp.append(level, gains) == 0)
-    penalty, eye = jnp.pad(gains, (1, 0)), jnp.eye(len(gram), dtype=gram.dtype)
-    inverse = solve(gram + jnp.diag(alpha * penalty * penalty), eye)
-    held = jnp.square(penalty / nonzero(penalty.max()))[:, None] * inverse
-    mix = solve(jnp.where(interpolates, gram, eye), jnp.where(interpolates, held, -inverse))
-    coef, base = matmul(mix, projection), 1 - interpolates.astype(gram.dtype)
+    mix, base = mixing(gram)
+    coef = matmul(mix, projection)
 
     def squares(pairs: Any, weights: Array) -> Array:
         columns, targets = white(pairs)
@@ -194,8 +227,13 @@ def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array) 
         errors = (base * targets + matmul(columns, coef)) / nonzero(gaps)[:, None]
         return (weights[:, None] * errors * errors).sum(axis=0)
 
-    total = sum_chunks(squares, problem.pairs, problem.weights, size)
-    return (total * jnp.square(length / jnp.sqrt(problem.weights.sum()))).mean()
+    total = problem.weights.sum()
+    mean = sum_chunks(squares, problem.pairs, problem.weights, size).mean()
+    return mean * (lax.stop_gradient(total) / total)
+
+
+def _solve(matrix: Array, side: Array) -> Array:
+    return cho_solve((jnp.linalg.cholesky(matrix), True), side)
 
 
 def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tuple[Array, Array]:
@@ -234,7 +272,7 @@ def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tupl
         return _leave_out(weights, residuals, error, 1 - levers, gap_error)
 
     sums = sum_chunks(term, problem.pairs, problem.weights, size)
-    errors, accurate = sums.finish(length, solution.total)
+    errors, accurate = sums.finish(length)
     # Pinning a null space mixes the columns, after which no block is the factor of a prefix.
     regular = inverse.null is None or inverse.null.size == 0
     return errors, accurate & regular & (lax.cummax(rounding) < 0.05)

@@ -45,6 +45,14 @@ def reveal(
     return when(suspect, pinned, regular)
 
 
+def damped(roots: Array) -> Array:
+    """A penalty's roots, raised to where they hold down what rounding leaves undetermined.
+
+    Where singular values fall smoothly to rounding, this does what `reveal` does, with no SVD.
+    """
+    return jnp.hypot(roots, _cutoff(1, roots))
+
+
 def _cutoff(largest: Any, like: Array) -> Any:
     """Singular values of unit columns below this are rounding. It does not grow with the rows."""
     return float(jnp.finfo(like.dtype).eps) * (8 + 2 * largest)
@@ -61,9 +69,11 @@ def _pin(factor: Triangular, lengths: Array, scale: Array) -> Triangular:
     top = triangulate(jnp.concatenate([factor.triangle, factor.targets], axis=1), pins)[:units]
 
     # A column that takes no part in any dependence holds only rounding, which a small scale
-    # would magnify into a false direction.
+    # would magnify into a false direction. It is dropped, if the vectors stay null without it.
     involved = norm(vectors, axis=0) > jnp.minimum(1 / gap, 1e-3)
-    directions = jnp.where(involved[None], vectors / (lengths * scale)[None], 0).T
+    trimmed = jnp.where(involved[None], vectors / lengths[None], 0)
+    harmless = norm(matmul(factor.triangle, trimmed.T), axis=0).max() <= 4 * cutoff
+    directions = (jnp.where(harmless, trimmed, vectors / lengths[None]) / scale[None]).T
     order = jnp.argsort(-jnp.abs(directions).max(axis=1))
     q = jnp.where(null[None], jnp.linalg.qr(directions[order])[0][jnp.argsort(order)], 0)
     space = NullSpace(matmul(q, q.T), null.sum().astype(values.dtype), gap > _CLEAR_GAP)

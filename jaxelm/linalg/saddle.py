@@ -45,7 +45,7 @@ def solve_saddle(
         c, d = unknowns
         return times_kernel(c) + matmul(side, d), matmul(side.T, c)
 
-    span, inverse = _span_and_inverse(lax.stop_gradient(side))
+    span, inverse = span_and_inverse(lax.stop_gradient(side))
     matrix = lax.stop_gradient((kernel, smoothing, active, span, times_kernel(span)))
     solve_projected = _factor(*matrix, definite)
 
@@ -69,7 +69,7 @@ def solve_saddle(
     return solution, *evidence
 
 
-def _span_and_inverse(side: Array) -> Pair:
+def span_and_inverse(side: Array) -> Pair:
     """Orthonormal (or zero) columns with the span of `side`, and its pseudo-inverse."""
     left, values, right = jnp.linalg.svd(jnp.nan_to_num(side), full_matrices=False)
     counts = values > 64 * jnp.finfo(side.dtype).eps * values.max(initial=0)

@@ -17,8 +17,8 @@ from jaxelm.linalg.system import System
 class Penalty(NamedTuple):
     """`alpha · Σ weights · coef²`. No `alpha` means that GCV chooses it; no `weights`, ones."""
 
-    alpha: Array | None
-    weights: Array | None = None
+    alpha: Any
+    weights: Any = None
 
 
 class Inverse(NamedTuple):

@@ -16,7 +16,7 @@ from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.factor import factorise
 from jaxelm.linalg.penalty import choose
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.rank import may_be_singular, reveal, with_null_space
+from jaxelm.linalg.rank import damped, may_be_singular, reveal, with_null_space
 from jaxelm.linalg.refinement import refine
 from jaxelm.linalg.solution import Penalty, Solution, solve_factored
 from jaxelm.linalg.summary import Summary, by_qr, by_span
@@ -76,18 +76,22 @@ def summarise(problem: Problem, route: str, intercept: bool) -> Summary:
 
 
 def solve_summary(
-    summary: Summary, outputs: int, penalty: Penalty, intercept: bool, svd: bool = False
+    summary: Summary, outputs: int, penalty: Penalty, intercept: bool, rank: str = "check"
 ) -> Solution:
-    """Steps 2 to 4 for one scalar penalty, without derivatives. No shape here holds the rows."""
+    """Steps 2 to 4 for one scalar penalty, without derivatives. No shape here holds the rows.
+
+    The `rank` is read from an SVD to `"reveal"` it, to `"check"` it only if the factor looks
+    singular, and never if the weakest directions are to be `"damped"`.
+    """
     stage = functools.partial(_solve_summary, summary, penalty, outputs, intercept)
     # A chosen penalty makes the system regular, unless it leaves some column out.
     if len(summary.gram) or (penalty.alpha is None and penalty.weights is None):
         return stage(rank="assume")
-    if not svd and penalty.alpha is not None and is_plain(summary, penalty):
+    if rank == "check" and penalty.alpha is not None and is_plain(summary, penalty):
         solution = stage(rank="assume")
         if not may_be_singular(float(solution.estimate.condition), solution.inverse.scale):
             return solution
-    return stage(rank="reveal" if svd else "check")
+    return stage(rank=rank)
 
 
 def for_each_output(solver: Callable[[Penalty], Solution], penalty: Penalty) -> Solution:
@@ -126,12 +130,13 @@ def _solve(problem: Problem, penalty: Penalty, intercept: bool, route: str, svd:
         quick = solve_from(sketch.squared(summary, problem.units))
         solution = when(quick.improvable, lambda: solve_from(summary), quick)
     else:
-        solution = solve_from(summary, svd=svd)
+        solution = solve_from(summary, rank="reveal" if svd else "check")
     if route in ("qr", "squared") and problem.targets.itemsize == 8:
         solution = refine(solution, problem, penalty)
     if route == "sketch":
         solution = _improve(problem, penalty, summary, solution, solve_from)
-    return solution if plain else differentiable(solution, *given, intercept)
+    squared = route not in ("span", "qr", "whole")
+    return solution if plain else differentiable(solution, *given, intercept, squared)
 
 
 @compiled("intercept", "route", "svd")
@@ -173,8 +178,9 @@ def _solve_summary(
 
     def attempt(alpha: Array) -> tuple[Solution, Any, Array]:
         roots = jnp.sqrt(alpha) * jnp.sqrt(weights) / scale
+        roots = damped(roots) if rank == "damped" else roots
         factor = factorise(system, roots)
-        if rank != "assume":
+        if rank in ("check", "reveal"):
             factor = reveal(factor, roots, scale, allowed, always=rank == "reveal")
         return solve_factored(system, factor, alpha, roots), factor, roots
 

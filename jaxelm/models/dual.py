@@ -58,7 +58,7 @@ def _solve_dual_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
     (kernel, signs, c, _, _), (d_kernel, _, d_c, _, _) = primals, tangents
     votes, taken = solve_dual(*primals)
     free = _is_free(votes, c)
-    bound = jnp.where(free, 0, votes / c) * d_c
+    bound = jnp.where(free, 0, votes / nonzero(c)) * d_c
     moved = matmul(d_kernel, votes) + matmul(kernel, bound)
     right = -moved[:, None], -bound.sum().reshape(1, 1)
     ones = jnp.ones_like(signs)

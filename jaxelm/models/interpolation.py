@@ -1,5 +1,6 @@
 """Interpolation and kernel ridge: a radial unit on every row."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,9 @@ from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import Kernel, check_kernel, profile
-from jaxelm.geometry.scaling import fit_scaler
-from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.saddle import solve_saddle
+from jaxelm.geometry.scaling import fit_scaler, scaler_and_varying
+from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.saddle import solve_saddle, span_and_inverse
 from jaxelm.model import Model
 
 _PROBES = 256
@@ -48,6 +49,7 @@ def interpolate(
     width: Any = None,
     degree: int | None = None,
     smoothing: Any = 0.0,
+    weights: Any = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, InterpolationInfo]:
     """A radial unit on every row plus a polynomial, through the data or, smoothed, near it.
@@ -55,6 +57,8 @@ def interpolate(
     Solves `(K + smoothing·I)·c + P·d = y` with `Pᵀc = 0`, where `K` holds the kernel between rows
     and `P` their polynomial terms. Repeated rows are met at their mean target. Kernel matrices
     are ill conditioned: if the result is flagged, smooth, narrow the width or use float64.
+    If the rows do not fix the polynomial, as when they lie on a slanted line in a plane, the status
+    is `UNDETERMINED`: lower the degree. An input that is constant has no terms.
 
     Args:
         x: `(rows, inputs)` or `(rows,)`.
@@ -67,9 +71,10 @@ def interpolate(
         degree: of the polynomial; −1 for none, which with smoothing is plain kernel ridge.
             `None` takes the least that the kernel needs, and at least a constant.
         smoothing: zero or more. It and `width` are traced.
+        weights: `(rows,)`. A row's smoothing is divided by its weight, as if it were repeated.
         max_bytes: the limit on memory, which grows as `rows²`. Time grows as `rows³`.
     """
-    data, kernel = as_data(x, y), check_kernel(kernel)
+    data, kernel = as_data(x, y, weights), check_kernel(kernel)
     rows, inputs = data.x.value.shape
     if degree is None:
         degree = max(profile(kernel).degree, 0)
@@ -98,20 +103,22 @@ def _interpolate(
 ) -> tuple[Model, InterpolationInfo]:
     dtype = float_type(data.numbers)
     rows = data.rows(dtype)
-    x, y, count = rows.x, rows.targets, len(rows.targets)
-    width = _natural_widths(x, kernel) if width is None else width
+    (x, y, weights), count = rows.tidied(), len(rows.targets)
+    width = _natural_widths(x, weights, kernel) if width is None else width
     units = radial_at(x, width.reshape(1, -1) if width.size > 1 else width.squeeze(), kernel=kernel)
     basis: Basis = units
     side = jnp.ones((count, int(degree >= 0)), dtype)
     if degree > 0:
-        terms = polynomial(x, degree, max_bytes=2**63)
+        terms = polynomial(x, degree, weights=weights, max_bytes=2**63)
         basis, side = concat(units, terms), jnp.hstack([side, evaluate(terms, x)])
 
     # The first of each set of equal rows stands for all, which keeps the system regular.
     first = _first_equal(jax.lax.stop_gradient(units.locations))
-    repeats = nonzero(jnp.zeros(count, dtype).at[first].add(1))
+    repeats = nonzero(jnp.zeros(count, dtype).at[first].add(weights))
     origin = y[0] * (degree >= 0)
-    means = jnp.zeros_like(y).at[first].add(y - origin[None]) / repeats[:, None]
+    means = (
+        jnp.zeros_like(y).at[first].add(weights[:, None] * (y - origin[None])) / repeats[:, None]
+    )
     (c, d), residual, correction = solve_saddle(
         evaluate(units, x),
         smoothing.astype(dtype) / repeats,
@@ -134,11 +141,20 @@ def _interpolate(
         (valid, Status.BAD_INPUT),
         (finite, Status.NOT_FINITE),
         (error <= (1e-3 if dtype == jnp.float32 else 1e-6), Status.INACCURATE),
+        (degree < 1 or _fixes_terms(side, x, degree), Status.UNDETERMINED),
     )
     coef, intercept = nan_unless(valid & finite, (jnp.vstack([c, d[1:]]), origin + d[:1].sum(0)))
-    scale, shape = nonzero(norm(y - y.mean(0)[None], axis=0) / count**0.5), data.output_shape
+    scale, shape = rows.target_moments()[1], data.output_shape
     model = Model(basis, coef.reshape(-1, *shape), intercept.reshape(shape), scale.reshape(shape))
     return model, InterpolationInfo(status, error)
+
+
+def _fixes_terms(side: Array, x: Inputs, degree: int) -> Array:
+    """Whether the rank of `side` is the number of terms in the inputs that vary."""
+    varying = scaler_and_varying(x)[1].sum()
+    needed = jnp.array([math.comb(n + degree, degree) for n in range(x.value.shape[1] + 1)])
+    span, _ = span_and_inverse(jax.lax.stop_gradient(side))
+    return (span != 0).any(axis=0).sum() >= needed[varying]
 
 
 def _between_rows(basis: Basis, x: Inputs, c: Array, d: Array) -> Array:
@@ -148,14 +164,14 @@ def _between_rows(basis: Basis, x: Inputs, c: Array, d: Array) -> Array:
     return matmul(evaluate(basis, probes), jnp.vstack([c, d[1:]])) + d[:1].sum(0)[None]
 
 
-def _natural_widths(x: Inputs, kernel: Kernel) -> Array:
-    scaler, gaps = fit_scaler(x), profile(kernel).gaps
+def _natural_widths(x: Inputs, weights: Array, kernel: Kernel) -> Array:
+    scaler, gaps = fit_scaler(x, weights), profile(kernel).gaps
     if gaps is None:
         return scaler.scale
     z = scaler(x)
     q = squared_distances(z, z, jnp.zeros((1, 1), z.dtype), exact=True)
     q = jnp.where(q > 0, q, jnp.inf).min(axis=1)
-    gap = jnp.sqrt(jnp.where(q < jnp.inf, q, 1)).mean()
+    gap = jnp.average(jnp.sqrt(jnp.where(q < jnp.inf, q, 1)), weights=weights)
     return scaler.scale * gap * gaps
 
 

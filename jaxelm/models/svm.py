@@ -45,6 +45,7 @@ def fit_svm(
     *,
     gamma: Any,
     c: Any = 1.0,
+    weights: Any = None,
     tolerance: Any = 1e-4,
     steps: int = 1_000_000,
     max_bytes: int = checks.MAX_BYTES,
@@ -61,12 +62,13 @@ def fit_svm(
         y: `(rows,)` labels, 0 or 1.
         gamma: positive, and traced; the units' width is `1 / √(2·gamma)`.
         c: the bound on each vote; positive, and traced. Larger fits harder and takes longer.
+        weights: `(rows,)`. Each multiplies its row's `c`, as repeating the row would.
         tolerance: the `info.gap` at which to stop. If rounding leaves more than both this and
             1e-2, as a huge `c` can in float32, the status is `INACCURATE`.
         steps: the most steps to take; if they run out, the status is `NOT_CONVERGED`.
         max_bytes: the limit on memory, which grows as `rows²`.
     """
-    data = as_data(x, y, classes=2)
+    data = as_data(x, y, weights, classes=2)
     rows = len(data.y)
     checks.memory(
         f"A support vector machine on {rows:,} rows",
@@ -105,9 +107,10 @@ def _fit_svm(
 ) -> tuple[Model, SvmInfo]:
     dtype = float_type(data.numbers)
     rows, (gamma, c, tolerance) = data.rows(dtype), cast((gamma, c, tolerance), dtype)
-    signs = 2 * rows.targets[:, 1] - 1
+    valid, rows = rows.valid & (c > 0) & (c < jnp.inf) & (tolerance > 0), rows.tidied()
+    signs, c = 2 * rows.targets[:, 1] - 1, c * rows.weights
     basis = radial_at(rows.x, lax.rsqrt(2 * gamma))
-    valid = rows.valid & all_finite((basis, c)) & (c > 0) & (tolerance > 0)
+    valid &= all_finite(basis)
     kernel = evaluate(basis, rows.x)
     votes, taken = solve_dual(kernel, signs, c, tolerance, jnp.where(valid, steps, 0))
     offset, gap, decisions = margin_offset(kernel, signs, c, votes)
@@ -119,7 +122,7 @@ def _fit_svm(
     )
     halves = jnp.array([-0.5, 0.5], dtype)
     scores = jnp.outer(decisions, halves)
-    scale = temperature(scores, rows.targets, rows.weights, None, rows.weights.sum())
+    scale = temperature(scores, rows.targets, rows.weights, None, rows.observations)
     readout = jnp.outer(votes, halves), offset * halves, scale
     model = Model(basis, *nan_unless(valid, readout), classes=2)
     return model, SvmInfo(status, votes != 0, gap, taken)

@@ -17,7 +17,7 @@ from jaxelm.core.transforms import all_finite, float_type, nan_unless
 from jaxelm.geometry.clustering import rescaled
 from jaxelm.geometry.kernels import KERNELS, Kernel, check_kernel
 from jaxelm.geometry.scaling import scaler_and_varying
-from jaxelm.linalg.products import nonzero, norm
+from jaxelm.linalg.products import nonzero
 from jaxelm.model import Model
 
 _SIMILARITIES = [name for name, facts in KERNELS.items() if facts.degree < 0]
@@ -36,6 +36,7 @@ def fit_votes(
     k: int | None = None,
     width: Any = None,
     kernel: Kernel = "gaussian",
+    weights: Any = None,
     classes: int | None = None,
     standardize: bool = True,
 ) -> tuple[Model, VotesInfo]:
@@ -52,10 +53,11 @@ def fit_votes(
         width: of the kernel, in standard deviations of the inputs. It is traced. With `None` the
             `k` nearest vote equally, or, without `k`, the width is `rows ** (−1 / (inputs + 4))`.
         kernel: as in `basis.radial_at`, but one that falls with distance.
+        weights: `(rows,)` factors on the votes. Rows of weight zero are not among the nearest.
         classes: the number of classes, or `None` for regression.
         standardize: `False` measures distances, and a given `width`, in the units of `x`.
     """
-    data = as_data(x, y, classes=classes)
+    data = as_data(x, y, weights, classes)
     if k is not None and (k := checks.size("k", k)) > len(data.y):
         raise ValueError(f"k is {k}; expected at most the number of rows, {len(data.y)}.")
     if not callable(check_kernel(kernel)):
@@ -70,24 +72,23 @@ def _fit_votes(
     data: Data, width: Array | None, k: int | None, kernel: Kernel, standardize: bool
 ) -> tuple[Model, VotesInfo]:
     dtype = float_type(data.numbers)
-    rows = data.rows(dtype)
-    count = len(rows.targets)
-    scaler, varies = scaler_and_varying(rows.x)
+    valid, rows = data.rows(dtype).valid, data.rows(dtype).tidied()
+    scaler, varies = scaler_and_varying(rows.x, rows.weights)
     if not standardize:
         unit = nonzero(jnp.where(varies, scaler.scale, 0).max())
         scaler, width = rescaled(scaler, unit), None if width is None else width / unit
-    size = count ** (-1 / (varies.sum(dtype=dtype) + 4)) if width is None else width
+    size = rows.observations ** (-1 / (varies.sum(dtype=dtype) + 4)) if width is None else width
     fields = scaler, scaler(rows.x), jnp.full((1, 1), jnp.log(size), dtype), kernel, True
-    voters = Radial(*fields) if k is None else Nearest(*fields, k, width is None)
+    voters, weights = Radial(*fields), None if data.weights is None else rows.weights
+    if k is not None or weights is not None:
+        voters = Nearest(*fields, k, width is None and k is not None, weights)
 
     if data.classes is None:
-        y = rows.targets.reshape(data.y.shape)
-        mean = y.mean(axis=0)
-        scale = nonzero(norm(y - mean[None], axis=0) / count**0.5)
-        model = Model(voters, y - mean[None], mean, scale)
+        mean, scale = (part.reshape(data.output_shape) for part in rows.target_moments())
+        model = Model(voters, rows.targets.reshape(data.y.shape) - mean[None], mean, scale)
     else:
         readout = jnp.eye(data.classes, dtype=dtype), jnp.zeros(data.classes, dtype)
         model = Model(Tally(voters, rows.targets), *readout, jnp.ones((), dtype), data.classes)
-    valid = rows.valid & all_finite(voters)
+    valid &= all_finite(voters)
     status = first_failure((valid, Status.BAD_INPUT), (all_finite(model), Status.NOT_FINITE))
     return nan_unless(valid, model), VotesInfo(status)

@@ -1,5 +1,7 @@
 """Probabilities for a classifier that was fitted by least squares."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,12 +10,28 @@ from jaxelm.core.stages import compiled
 from jaxelm.linalg.products import nonzero
 
 _MOST_STEPS = 40
+_ABSENT = 30
 _FLATTEST, _SHARPEST = 1e-2, 1e4
 
 
 @compiled()
+def calibrate(readout: tuple[Array, Array], *evidence: Any) -> tuple[Array, Array]:
+    """The `temperature`, and an intercept that gives no probability to a class of no weight."""
+    # Targets that are all zero are fitted exactly.
+    present = (readout[0] != 0).any(axis=0) | (readout[1] != 0)
+    present |= ~present.any()
+    scale = temperature(*evidence, present=present)
+    return scale, jnp.where(present, readout[1], -_ABSENT * jnp.maximum(scale, 1))
+
+
+@compiled()
 def temperature(
-    scores: Array, targets: Array, weights: Array, freedom: Array | None, count: Array
+    scores: Array,
+    targets: Array,
+    weights: Array,
+    freedom: Array | None,
+    count: Array,
+    present: Array | None = None,
 ) -> Array:
     """The `T` for which `softmax(scores / T)` has the least log loss on rows not yet seen.
 
@@ -27,19 +45,19 @@ def temperature(
         weights: their weights.
         freedom: the fit's effective number of coefficients; `None` enlarges nothing.
         count: the number of observations.
+        present: the classes that take part; `None` for all.
     """
+    counted = (jnp.ones(scores.shape[1], bool) if present is None else present)[None]
+    classes = counted.sum(dtype=scores.dtype)
     # Rounded, because the freedom has no derivative.
-    classes, leverage = (
-        scores.shape[1],
-        0 if freedom is None else (1 + freedom.mean().round()) / count,
-    )
+    leverage = 0 if freedom is None else (1 + freedom.mean().round()) / count
     unseen = targets + (scores - targets) / jnp.maximum(1 - leverage, 1e-2)
     unseen = jnp.where(weights[:, None] > 0, unseen, 0)
     shares, smoothing = weights / weights.sum(), classes / (count + classes)
     wanted = (shares[:, None] * unseen * ((1 - smoothing) * targets + smoothing / classes)).sum()
 
     def slope(sharpness: Array) -> Array:
-        expected = (jax.nn.softmax(sharpness * unseen, axis=1) * unseen).sum(axis=1)
+        expected = (jax.nn.softmax(sharpness * unseen, axis=1, where=counted) * unseen).sum(axis=1)
         return (shares * expected).sum() - wanted
 
     def tangent(sharpness: Array) -> tuple[Array, Array]:

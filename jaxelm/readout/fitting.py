@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
+from jaxelm.basis.combined import warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.padding import pad_rows
@@ -16,7 +17,7 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve
 from jaxelm.model import Model, predict
-from jaxelm.readout.calibration import temperature
+from jaxelm.readout.calibration import calibrate
 from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, conclude
 
 
@@ -73,6 +74,7 @@ def check_fit(
     """Checks a basis, a penalty and the memory that they need. `square` rules out a wide solve."""
     units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
     penalty = check_penalty(alpha, penalty_weights, units, data.output_shape)
+    warn_if_detail_is_lost(basis, data.x)
     rows = max(len(data.y), units * square)
     check_memory(rows, units, data.output_shape, dtype, penalty, max_bytes)
     return penalty
@@ -111,5 +113,5 @@ def as_model(
     if form.classes is None:
         return model, info
     rows, weights = pad_rows((predict(model, sample.x), sample.targets), sample.weights, 4)
-    scale = temperature(*rows, weights, solution.freedom, solution.observations)
-    return replace(model, scale=scale, classes=form.classes), info
+    scale, offset = calibrate(readout[:2], *rows, weights, solution.freedom, solution.observations)
+    return replace(model, intercept=offset, scale=scale, classes=form.classes), info

@@ -10,22 +10,25 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.base import Basis, check_basis, count_units
+from jaxelm.basis.combined import warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.padding import padded_count
 from jaxelm.core.stages import compiled, is_plain
-from jaxelm.core.status import Outcome, Status
-from jaxelm.core.transforms import float_type
+from jaxelm.core.status import Outcome, Status, combine, first_failure
+from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.moments import Moments
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.linalg.solution import Penalty
-from jaxelm.linalg.solver import solve
+from jaxelm.linalg.solution import Penalty, Solution
+from jaxelm.linalg.solver import solve, solve_summary
 from jaxelm.linalg.spectrum import decompose
 from jaxelm.linalg.summary import exact_summary
+from jaxelm.linalg.system import prepare
 from jaxelm.readout.fitting import as_problem
+from jaxelm.readout.least_squares import check_penalty, valid_penalty
 from jaxelm.readout.selection import check_alphas, least_sound
 
 
@@ -38,15 +41,17 @@ class FoldInfo(Outcome):
         status: a `Status` value, which is `OK` only if every fold's fit is.
         mse: `(penalties,)` held-out mean squared errors, over rows by weight and over outputs.
         by_fold: `(penalties, folds)`, the same within each fold; NaN for a fold of no weight.
+        score: `mse` over the targets' variance, as in `PathInfo`.
     """
 
     mse: Array
     by_fold: Array
+    score: Array | None = None
 
     @property
     def best(self) -> Array:
         """The index of the least `mse` among the penalties that are `ok`; 0 if none is."""
-        return least_sound(self.mse, self.ok)
+        return least_sound(self.mse, self.score, self.ok)
 
 
 def cross_validate(
@@ -60,6 +65,7 @@ def cross_validate(
     weights: Any = None,
     intercept: bool = True,
     classes: int | None = None,
+    penalty_weights: Any = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> FoldInfo:
     """The k-fold error of `fit` for each of `alphas`, with the basis fixed.
@@ -75,13 +81,15 @@ def cross_validate(
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
     members = _deal(groups, len(data.y), checks.size("folds", folds, least=2))
-    side = count_units(check_basis(basis), data.x) + max(data.output_shape, default=1)
+    units = count_units(check_basis(basis), data.x)
+    warn_if_detail_is_lost(basis, data.x)
+    penalty = check_penalty(None, penalty_weights, units, ())._replace(alpha=alphas)
+    side = units + max(data.output_shape, default=1)
     needed = (16 + 4 * folds) * side**2 * float_type(basis, data.numbers).itemsize
     work = f"Cross-validation with {folds:,} folds and {side:,} columns"
     checks.memory(work, needed, max_bytes, "Use fewer folds or units, or jaxelm.path")
-    return _cross_validate(
-        basis, data.padded(), alphas, members, checks.flag("intercept", intercept)
-    )
+    intercept = checks.flag("intercept", intercept)
+    return _cross_validate(basis, data.padded(), penalty, members, intercept)
 
 
 def _deal(groups: Any, rows: int, folds: int) -> np.ndarray:
@@ -113,21 +121,24 @@ def _deal(groups: Any, rows: int, folds: int) -> np.ndarray:
 
 @compiled("intercept")
 def _cross_validate(
-    basis: Basis, data: Data, alphas: Array, members: Array, intercept: bool
+    basis: Basis, data: Data, penalty: Penalty, members: Array, intercept: bool
 ) -> FoldInfo:
     dtype = float_type(basis, data.numbers)
-    rows, alphas = data.rows(dtype), alphas.astype(dtype)
-    problem = as_problem(basis, rows)
+    rows, penalty = data.rows(dtype), cast(penalty, dtype)
+    problem, deviation = as_problem(basis, rows), lax.stop_gradient(rows.target_moments()[1].max())
     shares = jnp.where(members >= 0, rows.weights[members], 0).sum(axis=1) / rows.weights.sum()
-    valid = rows.valid & (jnp.count_nonzero(shares) > 1) & (alphas >= 0) & (alphas < jnp.inf)
-    parts, statuses = _from_summaries(*lax.stop_gradient((problem, alphas)), members, intercept)
-    parts = derived_as(
-        functools.partial(_by_refits, intercept), parts, (problem, alphas), (members,)
-    )
-    parts = jnp.where(valid[None], parts, jnp.nan)
-    status = jnp.where(valid, statuses.max(axis=0), Status.BAD_INPUT.value)
-    by_fold = jnp.where(shares[None] > 0, parts.T / nonzero(shares)[None], jnp.nan)
-    return FoldInfo(status, parts.sum(axis=0), by_fold)
+    valid = rows.valid & (jnp.count_nonzero(shares) > 1)
+    valid &= jax.vmap(lambda alpha: valid_penalty(Penalty(alpha, penalty.weights)))(penalty.alpha)
+    fixed = lax.stop_gradient((problem, penalty))
+    parts, statuses = _from_summaries(*fixed, members, deviation, intercept)
+    formula = functools.partial(_by_refits, intercept)
+    parts = derived_as(formula, parts, (problem, penalty), (members, deviation))
+    parts = nan_unless(valid[None], parts)
+    squares = deviation * lax.optimization_barrier(deviation * parts)
+    overflow = first_failure((jnp.isfinite(squares).all(axis=0), Status.NOT_FINITE))
+    status = jnp.where(valid, combine(statuses.max(axis=0), overflow), Status.BAD_INPUT.value)
+    by_fold = jnp.where(shares[None] > 0, squares.T / nonzero(shares)[None], jnp.nan)
+    return FoldInfo(status, squares.sum(axis=0), by_fold, parts.sum(axis=0))
 
 
 def _take(problem: Problem, members: Array) -> Problem:
@@ -137,10 +148,11 @@ def _take(problem: Problem, members: Array) -> Problem:
 
 
 def _from_summaries(
-    problem: Problem, alphas: Array, members: Array, intercept: bool
+    problem: Problem, penalty: Penalty, members: Array, deviation: Array, intercept: bool
 ) -> tuple[Array, Array]:
-    """Each fold's part of the mean squared error, and its status: both `(folds, penalties)`."""
-    empty, root = Moments.empty(problem.width, alphas.dtype), jnp.sqrt(problem.weights.sum())
+    """Each fold's part of the score, and its status: both `(folds, penalties)`."""
+    empty, outputs = Moments.empty(problem.width, deviation.dtype), problem.targets.shape[1]
+    root = deviation * jnp.sqrt(problem.weights.sum())
     size = chunk_rows(problem.width, least=4 * problem.width)
 
     def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
@@ -155,33 +167,42 @@ def _from_summaries(
     def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
         before, own = pair
         summary = exact_summary(*before.join(after), folds=1 + members.size // size)
-        spectrum = decompose(summary, problem.targets.shape[1], intercept)
-        matrix, targets = jnp.split(
-            own.about(jnp.concatenate(spectrum.system.means))[:, 1:] / root, [problem.units], axis=1
-        )
+        means = jnp.concatenate(prepare(summary, outputs, intercept).means)
+        matrix, targets = jnp.split(own.about(means)[:, 1:], [problem.units], axis=1)
 
-        def score(alpha: Array) -> tuple[Array, Array]:
-            solution = spectrum.solve(alpha)
-            squares = jnp.square(matmul(matrix, solution.coef) - targets).sum(axis=0).mean()
-            return squares, solution.status(jnp.bool_(True))
+        def score(solution: Solution) -> tuple[Array, Array]:
+            errors = (matmul(matrix, solution.coef) - targets) / root
+            return jnp.square(errors).sum(axis=0).mean(), solution.status(jnp.bool_(True))
 
-        return after.join(own), jax.vmap(score)(alphas)
+        def by_factor(alpha: Array) -> tuple[Array, Array]:
+            return score(solve_summary(summary, outputs, penalty._replace(alpha=alpha), intercept))
+
+        if penalty.weights is not None:
+            return after.join(own), lax.map(by_factor, penalty.alpha)
+        spectrum = decompose(summary, outputs, intercept)
+        return after.join(own), jax.vmap(lambda alpha: score(spectrum.solve(alpha)))(penalty.alpha)
 
     return lax.scan(backward, empty, lax.scan(forward, empty, members)[1], reverse=True)[1]
 
 
-def _by_refits(intercept: bool, problem: Problem, alphas: Array, members: Array) -> Array:
+def _by_refits(
+    intercept: bool, problem: Problem, penalty: Penalty, members: Array, deviation: Array
+) -> Array:
     """The same parts from the rows, for their derivatives."""
 
     def part(members: Array, alpha: Array) -> Array:
         others = problem.weights.at[members].set(0, mode="drop", wrap_negative_indices=False)
-        solution = solve(problem._replace(weights=others), Penalty(alpha), intercept)
+        solution = solve(problem._replace(weights=others), penalty._replace(alpha=alpha), intercept)
 
         def squares(pairs: Any, weights: Array) -> Array:
             fitted = matmul(problem.expand(pairs[0]), solution.coef) + solution.intercept[None]
-            return (weights[:, None] * jnp.square(fitted - pairs[1])).sum(axis=0).mean()
+            return (
+                (weights[:, None] * jnp.square((fitted - pairs[1]) / deviation)).sum(axis=0).mean()
+            )
 
         fold, size = _take(problem, members), chunk_rows(problem.width)
         return sum_chunks(squares, fold.pairs, fold.weights / problem.weights.sum(), size)
 
-    return lax.map(lambda members: lax.map(functools.partial(part, members), alphas), members)
+    return lax.map(
+        lambda members: lax.map(functools.partial(part, members), penalty.alpha), members
+    )

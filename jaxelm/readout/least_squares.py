@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_targets, as_weights
+from jaxelm.core.rounding import warn_if_rounded
 from jaxelm.core.stages import compiled, staged
 from jaxelm.core.status import Outcome
 from jaxelm.core.transforms import all_finite, float_type, nan_unless
@@ -71,12 +72,13 @@ def ridge(
     Returns:
         `coef`, `(columns,)` or `(columns, outputs)`, and a `FitInfo`.
     """
-    a = checks.to_float(checks.finite("a", a))
+    a = checks.finite("a", a)
     if a.ndim != 2 or a.size == 0:
         raise ValueError(
             f"a has shape {a.shape}; expected (rows, columns), with at least one each."
         )
-    b = as_targets(b, len(a), name="b")
+    warn_if_rounded("a", a, jnp.result_type(float))
+    a, b = checks.to_float(a), as_targets(b, len(a), name="b", beside=a)
     penalty = check_penalty(alpha, penalty_weights, a.shape[1], b.shape[1:])
     check_memory(len(a), a.shape[1], b.shape[1:], float_type(a, b), penalty, max_bytes)
     method = checks.choice("method", method, METHODS)

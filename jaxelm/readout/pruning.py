@@ -26,7 +26,7 @@ from jaxelm.linalg.system import System, prepare
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_problem, check_fit, fit_readout
 from jaxelm.readout.least_squares import FitInfo, check_penalty, valid_penalty
-from jaxelm.readout.selection import least_sound
+from jaxelm.readout.selection import in_target_units, least_sound
 
 # A column that keeps less than this many roundings of its length adds nothing new.
 _DEPENDENT = 100
@@ -40,16 +40,18 @@ class PrefixInfo(Outcome):
     Attributes:
         status: `(units,)` `Status` values.
         alpha: the one penalty used.
-        loo: `(units,)` leave-one-out mean squared errors, as in `PathInfo`.
+        loo: `(units,)` leave-one-out mean squared errors.
+        score: as in `PathInfo`, like `loo`.
     """
 
     alpha: Array
     loo: Array
+    score: Array | None = None
 
     @property
     def best(self) -> Array:
         """The index of the least `loo` among the prefixes that are `ok`; 0 if none is."""
-        return least_sound(self.loo, self.ok)
+        return least_sound(self.loo, self.score, self.ok)
 
 
 def score_prefixes(
@@ -61,6 +63,7 @@ def score_prefixes(
     weights: Any = None,
     intercept: bool = True,
     classes: int | None = None,
+    penalty_weights: Any = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> PrefixInfo:
     """The leave-one-out error of the first 1, 2, … units of a basis, from one factorisation.
@@ -69,7 +72,9 @@ def score_prefixes(
     basis. If the whole basis is singular at that penalty, every prefix is flagged. The other
     arguments are as in `fit`. The derivative is NaN.
     """
-    data, penalty = _check(basis, as_data(x, y, weights, classes), alpha, max_bytes)
+    data, penalty = _check(
+        basis, as_data(x, y, weights, classes), alpha, penalty_weights, max_bytes
+    )
     return _score_prefixes(basis, data.padded(), penalty, checks.flag("intercept", intercept))
 
 
@@ -83,6 +88,7 @@ def prune(
     weights: Any = None,
     intercept: bool = True,
     classes: int | None = None,
+    penalty_weights: Any = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, FitInfo]:
     """`fit` on the most useful units of a basis. The model is smaller, and predicts faster.
@@ -96,7 +102,9 @@ def prune(
         alpha: one number; `None` chooses it for the picking, and again for the fit.
             The other arguments are as in `fit`.
     """
-    data, penalty = _check(basis, as_data(x, y, weights, classes), alpha, max_bytes)
+    data, penalty = _check(
+        basis, as_data(x, y, weights, classes), alpha, penalty_weights, max_bytes
+    )
     found = [i for i, part in enumerate(parts_of(basis)) if part.separable]
     if len(found) != 1:
         raise TypeError(
@@ -106,14 +114,16 @@ def prune(
     if checks.size("units", units) > (most := count_units(parts_of(basis)[found[0]], data.x)):
         raise ValueError(f"units is {units}; expected at most the {most} that the basis has.")
     intercept = checks.flag("intercept", intercept)
-    smaller = _prune(basis, data.padded(), penalty, found[0], int(units), intercept)
-    return fit_readout(smaller, data, penalty.alpha, intercept=intercept)
+    smaller, kept = _prune(basis, data.padded(), penalty, found[0], int(units), intercept)
+    return fit_readout(smaller, data, penalty.alpha, intercept=intercept, penalty_weights=kept)
 
 
-def _check(basis: Basis, data: Data, alpha: Any, max_bytes: int) -> tuple[Data, Penalty]:
+def _check(
+    basis: Basis, data: Data, alpha: Any, penalty_weights: Any, max_bytes: int
+) -> tuple[Data, Penalty]:
     # The factor is units × units even where the rows are few.
-    penalty = check_fit(basis, data, alpha, None, max_bytes, square=True)
-    return data, check_penalty(penalty.alpha, None, 0, ())
+    alpha = check_penalty(alpha, None, 0, ()).alpha
+    return data, check_fit(basis, data, alpha, penalty_weights, max_bytes, square=True)
 
 
 def _summarise(problem: Problem, intercept: bool) -> Summary:
@@ -130,17 +140,21 @@ def _score_prefixes(basis: Basis, data: Data, penalty: Penalty, intercept: bool)
     solution = solve_summary(
         _summarise(problem, intercept), rows.targets.shape[1], penalty, intercept
     )
-    loo, accurate = over_prefixes(problem, solution, intercept)
+    score, accurate = over_prefixes(problem, solution, intercept)
+    loo = in_target_units(score, solution)
     valid = rows.valid & valid_penalty(penalty)
     failure = first_failure((valid, Status.BAD_INPUT), (solution.finite, Status.NOT_FINITE))
-    status = combine(failure, first_failure((accurate, Status.INACCURATE)))
-    return PrefixInfo(status, solution.alpha, no_derivative(nan_unless(valid, loo), inputs))
+    status = combine(failure, first_failure((accurate & jnp.isfinite(loo), Status.INACCURATE)))
+    return PrefixInfo(
+        status, solution.alpha, *no_derivative(nan_unless(valid, (loo, score)), inputs)
+    )
 
 
 @compiled("index", "units", "intercept")
 def _prune(
     basis: Basis, data: Data, penalty: Penalty, index: int, units: int, intercept: bool
-) -> Basis:
+) -> tuple[Basis, Array | None]:
+    """The smaller basis, and its units' penalty weights."""
     dtype, parts = float_type(basis, data.numbers), list(parts_of(basis))
     problem, fixed = lax.stop_gradient((as_problem(basis, data.rows(dtype)), cast(penalty, dtype)))
     summary, outputs, alpha = _summarise(problem, intercept), problem.targets.shape[1], fixed.alpha
@@ -149,19 +163,23 @@ def _prune(
     sizes = [count_units(part, data.x) for part in parts]
     forced = np.repeat(np.arange(len(parts)) != index, sizes)
     system = prepare(summary, outputs, intercept)
-    order = _select_forward(system, alpha, int(forced.sum()) + units, jnp.asarray(forced))
+    diagonal = alpha if fixed.weights is None else alpha * fixed.weights
+    order = _select_forward(system, diagonal, int(forced.sum()) + units, jnp.asarray(forced))
     parts[index] = parts[index].take(order[-units:] - sum(sizes[:index]))
-    return Concat(tuple(parts)) if isinstance(basis, Concat) else parts[0]
+    before, after = np.split(np.flatnonzero(forced), [sum(sizes[:index])])
+    kept = jnp.concatenate([before, order[-units:], after])
+    smaller = Concat(tuple(parts)) if isinstance(basis, Concat) else parts[0]
+    return smaller, None if penalty.weights is None else penalty.weights[kept]
 
 
-def _select_forward(system: System, alpha: Array, count: int, forced: Array) -> Array:
+def _select_forward(system: System, diagonal: Array, count: int, forced: Array) -> Array:
     """`count` columns, each of which lowers the ridge objective most, given those before it.
 
     This is regularised orthogonal least squares (Chen, Chng and Alkadhimi, 1996). Columns marked
     as `forced` come first. Every output counts alike, whatever its units.
     """
     units, dtype = system.units, system.rows.dtype
-    roots = jnp.sqrt(alpha) / system.scale[:units]
+    roots = jnp.sqrt(diagonal) / system.scale[:units]
     penalty = roots[:, None] * jnp.eye(units, len(system.scale), dtype=dtype)
     floor = _DEPENDENT * jnp.finfo(dtype).eps * system.size
 

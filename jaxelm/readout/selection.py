@@ -13,11 +13,11 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.stages import compiled
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.transforms import float_type
+from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.linalg.derivative import derived_as
-from jaxelm.linalg.leave_one_out import over_penalties
+from jaxelm.linalg.leave_one_out import of_solution, over_penalties
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import choose_route, solve, summarise
 from jaxelm.linalg.spectrum import decompose
 from jaxelm.model import Model
@@ -34,14 +34,16 @@ class PathInfo(FitInfo):
         loo: the leave-one-out mean squared error, over rows by weight and over outputs. Where
             rounding may have moved it by more than 1% in float32, or 1e-5 in float64, the status
             is `INACCURATE`.
+        score: `loo` over the targets' variance, which holds where tiny targets make `loo` zero.
     """
 
     loo: Array
+    score: Array | None = None
 
     @property
     def best(self) -> Array:
         """The index of the least `loo` among the members that are `ok`; 0 if none is."""
-        return least_sound(self.loo, self.ok)
+        return least_sound(self.loo, self.score, self.ok)
 
 
 def path(
@@ -53,6 +55,7 @@ def path(
     weights: Any = None,
     intercept: bool = True,
     classes: int | None = None,
+    penalty_weights: Any = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, PathInfo]:
     """`fit` for each of `alphas`, with exact leave-one-out errors, for the price of a few fits.
@@ -62,21 +65,24 @@ def path(
     about as much as a few fits for each penalty.
 
     Args:
-        alphas: `(penalties,)`. The other arguments are as in `fit`.
+        alphas: `(penalties,)`.
+        penalty_weights: as in `fit`, like the other arguments. With these, each penalty costs a
+            fit, and an error near interpolation is more often flagged.
 
     Returns:
         The models, stacked on a leading axis, and a `PathInfo`.
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
-    check_fit(basis, data, None, None, max_bytes)
+    penalty = check_fit(basis, data, None, penalty_weights, max_bytes)._replace(alpha=alphas)
     units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
     numbers = sum(jnp.size(leaf) for leaf in jax.tree.leaves(basis))
     numbers += 4 * (units + (len(data.y) if classes else 0)) * max(data.output_shape, default=1)
+    numbers += 0 if penalty_weights is None else 8 * units**2
     needed = len(alphas) * numbers * dtype.itemsize
     checks.memory(f"A path of {len(alphas):,} models", needed, max_bytes, "Use fewer penalties")
     # A wide problem stays wide.
     data = data.padded(most=units - 1 if len(data.y) < units else None)
-    return _path(basis, data, alphas, checks.flag("intercept", intercept))
+    return _path(basis, data, penalty, checks.flag("intercept", intercept))
 
 
 def check_alphas(alphas: Any) -> Any:
@@ -90,34 +96,48 @@ def check_alphas(alphas: Any) -> Any:
     return alphas
 
 
-def least_sound(errors: Array, ok: Array) -> Array:
+def least_sound(errors: Array, scores: Array | None, ok: Array) -> Array:
     """The index of the least error that can be trusted, along the last axis."""
-    return jnp.where(ok, errors, jnp.inf).argmin(axis=-1)
+    return jnp.where(ok, errors if scores is None else scores, jnp.inf).argmin(axis=-1)
+
+
+def in_target_units(score: Array, solution: Solution) -> Array:
+    """The mean squared error of a score relative to the largest target's variance."""
+    deviation = solution.length.max() / jnp.sqrt(solution.total)
+    return deviation * lax.optimization_barrier(deviation * score)
 
 
 @compiled("intercept")
-def _path(basis: Basis, data: Data, alphas: Array, intercept: bool) -> tuple[Model, PathInfo]:
+def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[Model, PathInfo]:
     dtype = float_type(basis, data.numbers)
-    rows, alphas = data.rows(dtype), alphas.astype(dtype)
+    rows, (alphas, factors) = data.rows(dtype), cast(penalty, dtype)
     problem = as_problem(basis, rows)
-    summary = summarise(
-        lax.stop_gradient(problem), choose_route(problem, "whole", Penalty(alphas)), intercept
-    )
-    spectrum = decompose(summary, rows.targets.shape[1], intercept)
 
-    def member(alpha: Array, loo: Array, accurate: Array) -> tuple[Model, PathInfo]:
-        solution, formula = (
-            spectrum.solve(lax.stop_gradient(alpha)),
-            functools.partial(_readout, intercept),
-        )
-        coef, offset = derived_as(formula, solution[:2], (problem, alpha), ())
-        solution = solution._replace(coef=coef, intercept=offset, alpha=alpha)
-        model, info = as_model(basis, solution, Penalty(alpha), rows.valid, rows, data)
+    def report(solution: Solution, score: Array, accurate: Array) -> tuple[Model, PathInfo]:
+        penalty, loo = Penalty(solution.alpha, factors), in_target_units(score, solution)
+        model, info = as_model(basis, solution, penalty, rows.valid, rows, data)
+        accurate &= jnp.isfinite(loo)
         status = combine(info.status, first_failure((accurate, Status.INACCURATE)))
-        loo = jnp.where(status == Status.BAD_INPUT.value, jnp.nan, loo)
-        return model, PathInfo(**vars(info) | {"status": status}, loo=loo)
+        loo, score = nan_unless(status != Status.BAD_INPUT.value, (loo, score))
+        return model, PathInfo(**vars(info) | {"status": status}, loo=loo, score=score)
 
-    return jax.vmap(member)(alphas, *over_penalties(problem, alphas, spectrum, intercept))
+    def by_factor(alpha: Array) -> tuple[Model, PathInfo]:
+        solution = solve(problem, Penalty(alpha, factors), intercept, "whole")
+        return report(solution, *of_solution(problem, alpha * factors, solution, intercept))
+
+    def by_spectrum(alpha: Array, *scored: Array) -> tuple[Model, PathInfo]:
+        solution = spectrum.solve(lax.stop_gradient(alpha))
+        formula = functools.partial(_readout, intercept)
+        coef, offset = derived_as(formula, solution[:2], (problem, alpha), ())
+        return report(solution._replace(coef=coef, intercept=offset, alpha=alpha), *scored)
+
+    if factors is not None:
+        # No one set of directions makes every such penalty diagonal, if some weight is zero.
+        return jax.vmap(by_factor)(alphas)
+    route = choose_route(problem, "whole", penalty)
+    summary = summarise(lax.stop_gradient(problem), route, intercept)
+    spectrum = decompose(summary, rows.targets.shape[1], intercept)
+    return jax.vmap(by_spectrum)(alphas, *over_penalties(problem, alphas, spectrum, intercept))
 
 
 def _readout(intercept: bool, problem: Problem, alpha: Array) -> tuple[Array, Array]:

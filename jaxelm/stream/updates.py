@@ -11,17 +11,19 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxelm.basis.base import Basis, check_basis, count_units
+from jaxelm.basis.combined import warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data
 from jaxelm.core.sharding import is_spread
-from jaxelm.core.stages import compiled
+from jaxelm.core.stages import compiled, is_plain
 from jaxelm.core.status import combine
 from jaxelm.core.transforms import cast, float_type
-from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import for_each_output
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
 from jaxelm.readout.least_squares import FitInfo, check_penalty
+from jaxelm.readout.uncertainty import Posterior, as_posterior, check_noise
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
 
@@ -72,6 +74,7 @@ def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1
             f"x has shape {np.shape(x)} and y has {data.y.shape}; expected rows of {inputs} "
             f"inputs with predictions of shape {state.output_shape}, as stream.init saw."
         )
+    warn_if_detail_is_lost(state.basis, data.x)
     forget = checks.scalar("forget", checks.positive("forget", forget))
     checks.require("forget", forget, lambda xp, a: a <= 1, "at most 1")
     if len(data.y) == 0:
@@ -80,10 +83,10 @@ def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1
         return stream_state.take(state, data, forget)
     after, pieces = state, 0
     for piece in _pieces(data, stream_state.block_rows(state), state.fade.dtype):
-        after, pieces = (
-            stream_state.take(after, piece, np.asarray(forget, piece.y.dtype)),
-            pieces + 1,
-        )
+        # Waiting for the piece before keeps the queue short, so that Ctrl-C ends the work.
+        after = jax.block_until_ready(after)
+        after = stream_state.take(after, piece, np.asarray(forget, piece.y.dtype))
+        pieces += 1
     return after if pieces == 1 else stream_state.all_or_nothing(state, after)
 
 
@@ -114,14 +117,26 @@ def solve(
 
     If a chunk was left out, the model fits the other rows and `info.status` says why.
     """
-    units = count_units(_check_state(state).basis, state.waiting.x)
-    penalty = check_penalty(alpha, penalty_weights, units, state.output_shape)
-    if not checks.is_traced(state) and not any(map(int, _activity(state))):
-        raise ValueError(
-            "the stream has no rows; expected some. stream.init absorbs none: call stream.update, "
-            "and keep the state that it returns."
-        )
-    return _solve(state, penalty, checks.flag("intercept", intercept))
+    penalty = _check_solvable(state, alpha, penalty_weights, _check_state(state).output_shape)
+    return _solve(state, penalty, checks.flag("intercept", intercept))[:2]
+
+
+def posterior(
+    state: State,
+    *,
+    alpha: Any = None,
+    noise: Any = None,
+    intercept: bool = True,
+    penalty_weights: Any = None,
+) -> tuple[Posterior, FitInfo]:
+    """What `jaxelm.fit_posterior` gives on the rows so far, with the same options."""
+    if _check_state(state).classes is not None:
+        raise ValueError("state is a classifier's stream; expected one begun without classes.")
+    penalty = _check_solvable(state, alpha, penalty_weights, ())
+    noise, intercept = check_noise(noise, state.output_shape), checks.flag("intercept", intercept)
+    inputs = None if is_plain(state, penalty) else (state.levels, state.waiting, penalty)
+    fitted = _solve(state, penalty, intercept)
+    return as_posterior(*fitted, penalty.weights, noise, inputs, intercept)
 
 
 def fit(
@@ -136,6 +151,7 @@ def fit(
     penalty_weights: Any = None,
     forget: Any = 1.0,
     progress: bool = False,
+    state: State | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, FitInfo]:
     """`jaxelm.fit` in one pass over data that need not fit in memory.
@@ -147,38 +163,45 @@ def fit(
         y: the targets or labels of such an array.
         forget: as in `update`.
         progress: whether to count the rows in a progress bar.
+        state: a stream to go on from.
 
-    The other arguments are those of `jaxelm.fit`.
+    The other arguments are those of `jaxelm.fit`. Whatever stops the pass, be it a bad batch, the
+    source or Ctrl-C, has the attributes `state` and `rows`: the stream so far, or `None`, and how
+    many of this call's rows it holds.
     """
     if y is None and (weights is not None or hasattr(x, "shape")):
         raise TypeError("y is missing; expected arrays x and y, or batches of (x, y[, weights]).")
-    state, seen = None, 0
-    with tqdm(total=None if y is None else len(x), unit=" rows", disable=not progress) as bar:
-        for index, batch in enumerate(x if y is None else _slices(x, y, weights)):
-            if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-                raise TypeError(
-                    f"batch {index} is a {type(batch).__name__} that is no pair or triple; "
-                    "expected (x, y) or (x, y, weights)."
-                )
+    batches, seen = x if y is None else _slices(x, y, weights), 0
+    bar = tqdm(total=None if y is None else len(x), unit=" rows", disable=not progress)
+    try:
+        for index, batch in enumerate(batches):
+            _check_batch(index, batch)
             if state is None:
                 state = init(basis, *batch[:2], classes=classes, max_bytes=max_bytes)
+            if index == 0:
                 # A bad option should not wait for the end of a long pass.
-                units = count_units(basis, state.waiting.x)
+                units = count_units(basis, _check_state(state).waiting.x)
                 check_penalty(alpha, penalty_weights, units, state.output_shape)
                 checks.flag("intercept", intercept)
             try:
-                state = update(state, *batch[:2], weights=(*batch, None)[2], forget=forget)
+                after = update(state, *batch[:2], weights=(*batch, None)[2], forget=forget)
             except ValueError as error:
                 raise ValueError(f"In the batch that starts at row {seen}, {error}") from None
-            seen += len(batch[0])
+            state, seen = after, seen + len(batch[0])
             bar.update(len(batch[0]))
+    except BaseException as error:
+        vars(error).update(state=state, rows=seen)
+        error.add_note(f"This error's .state holds the first {seen:,} rows: resume with state=.")
+        raise
+    finally:
+        bar.close()
     if state is None:
         raise ValueError("x gave no rows; expected some. An iterator can be read only once.")
     return solve(state, alpha=alpha, intercept=intercept, penalty_weights=penalty_weights)
 
 
 @compiled("intercept")
-def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitInfo]:
+def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitInfo, Solution]:
     moments, reservoir = stream_state.gather(state)
     units = count_units(state.basis, state.waiting.x)
     solve = functools.partial(
@@ -187,7 +210,18 @@ def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitI
     solution = for_each_output(solve, cast(penalty, state.fade.dtype))
     sample = state.waiting if reservoir is None else reservoir.sample()
     model, info = as_model(state.basis, solution, penalty, moments.tally[0] > 0, sample, state)
-    return model, replace(info, status=combine(state.status, info.status))
+    return model, replace(info, status=combine(state.status, info.status)), solution
+
+
+def _check_solvable(state: State, alpha: Any, weights: Any, outputs: tuple[int, ...]) -> Penalty:
+    penalty = check_penalty(alpha, weights, count_units(state.basis, state.waiting.x), outputs)
+    activity = state.additions, state.filled, state.skipped
+    if not checks.is_traced(state) and not any(jax.device_get(activity)):
+        raise ValueError(
+            "the stream has no rows; expected some. stream.init absorbs none: call stream.update, "
+            "and keep the state that it returns."
+        )
+    return penalty
 
 
 def _check_state(state: Any) -> State:
@@ -200,8 +234,12 @@ def _check_state(state: Any) -> State:
     return state
 
 
-def _activity(state: State) -> tuple[jax.Array, ...]:
-    return state.additions, state.filled, state.skipped
+def _check_batch(index: int, batch: Any) -> None:
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        raise TypeError(
+            f"batch {index} is a {type(batch).__name__} that is no pair or triple; "
+            "expected (x, y) or (x, y, weights)."
+        )
 
 
 def _layout(state: State) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_targets, as_weights
+from jaxelm.core.rounding import refuse_if_flushed
 from jaxelm.core.stages import is_plain
 from jaxelm.table.cells import Cells, as_dates, is_series, read, repeats_a_name
 from jaxelm.table.columns import LOOKED_UP, PERIODS, Column, Feature, check_finite, coded, compute
@@ -88,7 +89,7 @@ def learn(frame: Any, target: Target) -> tuple[Encoder, dict[str, Cells], np.nda
         features += own
         if own:
             cells[name] = coded(columns[name], found)
-            checks.not_flushed(f"column {name!r}", np.nan_to_num(cells[name].values))
+            refuse_if_flushed(f"column {name!r}", np.nan_to_num(cells[name].values))
     if not features:
         raise ValueError(
             f"the columns {list(given)} are all empty or identifiers; expected an input."
