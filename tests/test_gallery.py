@@ -2,6 +2,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -33,6 +34,7 @@ def run(tmp_path, monkeypatch):
 
     yield run_script
     plt.close("all")
+    jax.config.update("jax_enable_x64", False)  # Some scripts turn it on.
 
 
 def test_a_moderate_penalty_beats_the_exact_solve(run, capsys):
@@ -64,3 +66,35 @@ def test_joint_training_finds_the_rule_and_staged_keeps_the_plain_line(run):
     plain_line = np.polyfit(found["x"], found["y"], 1)
     np.testing.assert_allclose(found["rules"]["staged"], plain_line, atol=0.02)
     assert found["errors"]["joint"] < 0.03
+
+
+def test_equations_on_an_l_and_in_time_reach_their_closed_forms(run):
+    assert max(run("equation_domains")["errors"].values()) < 1e-8
+
+
+def test_fresh_residuals_choose_a_good_scale_and_readings_give_the_coefficient(run):
+    found = run("equation_inverse")
+    assert found["errors"][found["residuals"].argmin()] < 1e-8 < found["errors"].max()
+    assert found["guesses"][-1] == pytest.approx(0.2, abs=0.005)
+
+
+def test_a_trained_network_is_a_better_basis_than_random_layers(run, data_folder):
+    errors = run("layers")["errors"]
+    assert errors["Equinox, last layer solved"] < errors["Equinox"] < 0.7 * errors["ELM"]
+    assert max(errors.values()) < 0.15  # The targets' own deviation is 0.26.
+
+
+def test_banded_ridge_orders_the_groups_and_beats_one_penalty(run):
+    found = run("sweep_bands")
+    assert (np.diff(found["penalties"][-1]) > 0).all()
+    assert found["errors"][-1] < 0.7 * found["plain"]
+
+
+def test_active_learning_beats_random_readings(run):
+    actively, at_random = run("active_learning")["errors"][:, -1]
+    assert actively < 0.7 * at_random
+
+
+def test_a_resumed_run_follows_the_unbroken_one(run):
+    found = run("resume_run")
+    np.testing.assert_allclose(found["resumed"], found["unbroken"], rtol=1e-4)
