@@ -63,6 +63,7 @@ print(f"Scale {best:.2f}, RMSE {errors[residuals.argmin()]:.0e}; diffusivity {gu
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
 left.loglog(scales, np.c_[residuals, errors], "o-", label=["residual, fresh points", "true error"])
+left.set_xscale("log", base=2)
 left.set_xlabel("scale")
 left.legend()
 right.plot(guesses, "o-")
