@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -38,6 +39,15 @@ def pytest_configure(config):
         if jax.__version_info__ < (0, 11):
             flags = os.environ.get("XLA_FLAGS", "")
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+
+_finished = itertools.count(1)
+
+
+def pytest_runtest_teardown():
+    # Each compiled kernel maps memory, and Linux ends a process that has 65,530 mappings.
+    if next(_finished) % 200 == 0:
+        jax.clear_caches()
 
 
 @pytest.fixture

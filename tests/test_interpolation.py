@@ -83,9 +83,9 @@ def test_repeated_rows_are_met_at_their_mean():
 
 def test_degenerate_rows_do_no_harm():
     on_a_line, constant_input = X[:, [0, 0]], X * [1, 0]
-    for x in on_a_line, constant_input:
+    for x, status in (on_a_line, je.Status.UNDETERMINED), (constant_input, je.Status.OK):
         model, info = je.interpolate(x, X[:, 0] ** 2)
-        assert info.ok
+        assert info.status == status
         np.testing.assert_allclose(je.predict(model, x), X[:, 0] ** 2, atol=1e-4)
     for x, y, level in (X, 0 * Y + 0.1, 0.1), (0 * X, Y, Y.mean()), (X[:1], Y[:1], Y[0]):
         model, info = je.interpolate(x, y)

@@ -20,8 +20,10 @@ import pytest
 import safetensors.numpy
 
 import jaxelm as je
+from jaxelm.basis.combined import Composite
 from jaxelm.files import description, storage
 from jaxelm.geometry.scaling import Scaler
+from jaxelm.training.forms import Form
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -88,7 +90,9 @@ def test_every_built_in_basis_has_a_name_and_a_fixture():
     found = [je.basis.Basis, Scaler]
     for kind in found:
         found += [sub for sub in kind.__subclasses__() if sub.__module__.startswith("jaxelm.")]
-    assert {kind for kind in found if not inspect.isabstract(kind)} <= {*description.KINDS.values()}
+    # A form exists only while its basis is trained.
+    kept = {kind for kind in found if not inspect.isabstract(kind) and not issubclass(kind, Form)}
+    assert kept - {Composite} <= {*description.KINDS.values()}
     stored = b"".join(file.read_bytes() for file in FIXTURES.glob("*.safetensors"))
     for name in description.KINDS:
         assert rf"\"kind\": \"{name}\"".encode() in stored

@@ -37,8 +37,8 @@ def all_finite(tree: Any) -> Array:
 
 
 def nan_unless(flag: Array, tree: Tree) -> Tree:
-    """The pytree where `flag` holds, and NaN in every leaf where it does not."""
-    return jax.tree.map(lambda leaf: jnp.where(flag, leaf, jnp.nan), tree)
+    """The pytree where `flag` holds, and NaN in its floating-point leaves where it does not."""
+    return jax.tree.map(lambda a: jnp.where(flag, a, jnp.nan) if is_float(a) else a, tree)
 
 
 def float_type(*trees: Any) -> Any:
