@@ -8,24 +8,30 @@ import functools
 
 import jax
 import numpy as np
+from erbf import ERBFRegressor
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import jaxelm as je
-from benchmarks import accuracy, tables
+from benchmarks import tables
 from benchmarks.timing import Result, take_turns
 
+MAX_ROWS = 12_000
 # Units and steps, by rising cost.
 LADDER = (24, 20), (32, 40), (48, 60), (64, 100), (128, 150), (None, None)
 
 
 def compare(table):
-    x, y, x_test, y_test = tables.split(*tables.load(table)[:2], max_rows=accuracy.MAX_ROWS)
+    x, y, x_test, y_test = tables.split(*tables.load(table)[:2], max_rows=MAX_ROWS)
     key = jax.random.key(0)
 
     def error(predict):
         return np.sqrt(np.mean((np.asarray(predict(x_test)) - y_test) ** 2))
 
     def peer():
-        return accuracy.erbf(x, y, None, 0)
+        network = make_pipeline(StandardScaler(), ERBFRegressor(random_state=0))
+        return TransformedTargetRegressor(network, transformer=StandardScaler()).fit(x, y).predict
 
     goal = error(peer())
     for units, steps in LADDER:

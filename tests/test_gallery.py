@@ -60,6 +60,12 @@ def test_training_improves_both_models(run):
     assert scores["accuracy", "before"] < 0.95 < scores["accuracy", "after"]
 
 
+def test_other_losses_find_the_curve_the_quantile_and_the_rate(run):
+    errors = run("losses")["errors"]
+    assert errors["Huber"] < errors["squared error"] / 5
+    assert errors["pinball"] < 0.2 and errors["Poisson"] < 0.25
+
+
 def test_joint_training_finds_the_rule_and_staged_keeps_the_plain_line(run):
     found = run("gallery_5_rule")
     np.testing.assert_allclose(found["rules"]["joint"], [2, -0.5], atol=0.05)

@@ -1,4 +1,7 @@
-from dataclasses import replace
+import _thread
+import inspect
+import threading
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -11,6 +14,7 @@ from sklearn.linear_model import PoissonRegressor, QuantileRegressor
 
 import jaxelm as je
 from jaxelm import Status
+from jaxelm.training.descent import Point, descend
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(-1, 1, (60, 2)).astype(np.float32)
@@ -261,6 +265,63 @@ def on_a_line(optimizer, solved, steps=300):
 def test_optimisers_start_from_a_solved_readout(optimizer):
     _, info, best = on_a_line(optimizer, solved=True)
     assert info.ok and info.loss == approx(best, rel=0.05)
+
+
+def exported_optimisers():
+    """Whatever optax exports that takes a learning rate, and is more than a part of one."""
+    found = {**vars(optax), **vars(optax.contrib)}
+    return sorted(
+        (name, make)
+        for name, make in found.items()
+        if inspect.isfunction(make)
+        and next(iter(inspect.signature(make).parameters), None) == "learning_rate"
+        and not name.startswith("scale_by")
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "make"), exported_optimisers(), ids=lambda part: str(part)[:30] * isinstance(part, str)
+)
+def test_every_optimiser_descends_or_says_what_to_do(name, make):
+    def objective(params, step):
+        def loss(params):
+            return sum(jnp.square(leaf - 2).mean() for leaf in params.values())
+
+        return Point(*jax.value_and_grad(loss)(params), params)
+
+    params = {"coef": np.float32([[1, 0], [0, 1]]), "intercept": np.ones(1, "f")}
+    try:
+        with jax.numpy_rank_promotion("allow"):
+            run = jax.jit(lambda: descend(objective, params, make, 20, learning_rate=0.05))()
+    except ValueError as error:
+        print("REFUSED", name, str(error)[:200])
+        assert "jaxelm.partition" in str(error)
+    else:
+        assert not run.diverged and run.loss < run.losses[0]
+
+
+def test_a_scalar_parameter_keeps_its_shape():
+    model = je.fit(Bend(np.float32(1)), X, np.tanh(2 * X[:, 0]), alpha=0.0)[0]
+    trained, info = je.train(model, X, np.tanh(2 * X[:, 0]), **ADAM)
+    assert info.ok and trained.basis.gain.shape == () and trained.basis.gain > 1.5
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bend(je.basis.Basis):
+    gain: jax.Array
+
+    def __call__(self, x):
+        return jnp.tanh(self.gain * x)
+
+
+def test_an_endless_run_can_be_interrupted():
+    model = start()
+    before = je.train(model, X, Y, **ADAM)[1].loss
+    threading.Timer(0.3, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        je.train(model, X, Y, **ADAM | {"steps": 10**9})
+    assert je.train(model, X, Y, **ADAM)[1].loss == before
 
 
 def test_a_schedule_free_optimiser_answers_with_its_average():

@@ -88,8 +88,13 @@ class Task(NamedTuple):
         """The model of some parameters."""
         if "coef" in params:
             params = params | {"coef": params["coef"] * self.plan.coef_pace}
-        model = to_model(self.model, 0.0, params)
-        return replace(model, intercept=model.intercept.reshape(self.origin.shape))
+        like = self.model.basis.parameters() | {"intercept": self.origin}
+        shaped = {
+            name: jax.tree.map(lambda new, old: new.reshape(jnp.shape(old)), params[name], old)
+            for name, old in like.items()
+            if name in params
+        }
+        return to_model(self.model, 0.0, params | shaped)
 
     def parameters(self, model: Model) -> Params:
         """The inverse of `rebuild`. None is a scalar, which some optimisers cannot take."""
