@@ -1,6 +1,4 @@
-import _thread
 import inspect
-import threading
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -294,7 +292,6 @@ def test_every_optimiser_descends_or_says_what_to_do(name, make):
         with jax.numpy_rank_promotion("allow"):
             run = jax.jit(lambda: descend(objective, params, make, 20, learning_rate=0.05))()
     except ValueError as error:
-        print("REFUSED", name, str(error)[:200])
         assert "jaxelm.partition" in str(error)
     else:
         assert not run.diverged and run.loss < run.losses[0]
@@ -315,11 +312,10 @@ class Bend(je.basis.Basis):
         return jnp.tanh(self.gain * x)
 
 
-def test_an_endless_run_can_be_interrupted():
+def test_an_endless_run_can_be_interrupted(interrupted):
     model = start()
     before = je.train(model, X, Y, **ADAM)[1].loss
-    threading.Timer(0.3, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted():
         je.train(model, X, Y, **ADAM | {"steps": 10**9})
     assert je.train(model, X, Y, **ADAM)[1].loss == before
 
