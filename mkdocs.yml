@@ -4,6 +4,7 @@ nav:
   - Getting started: index.md
   - Which method: choosing.md
   - Tables: tables.md
+  - How fit_rbf works: rbf.md
   - Rules and exceptions: rules.md
   - Training: training.md
   - Sweeps and gradients: sweeps.md

@@ -192,6 +192,20 @@ def report(results):
     return "\n".join(lines)
 
 
+def widening(rows=1000):
+    """How the error and the wait, with compilation, grow with inputs that mean nothing."""
+    yield from ("| inputs | RMSE | seconds |", "| --- | --- | --- |")
+    for inputs in 50, 500, 5000:
+        rng = np.random.default_rng(0)
+        x = rng.normal(size=(2 * rows, inputs)).astype(np.float32)
+        y = np.tanh(2 * x[:, 0]) + x[:, 1] * (1 + x[:, 2]) / 2 + x[:, 2] / 2
+        y += 0.1 * rng.normal(size=2 * rows)
+        start = time.perf_counter()
+        predict = METHODS["fit_rbf"](x[:rows], y[:rows], None, 0)
+        seconds = time.perf_counter() - start
+        yield f"| {inputs} | {test_error(predict(x[rows:]), y[rows:], None):.2f} | {seconds:.0f} |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     names = tables.NUMERIC + tables.MIXED
@@ -200,7 +214,11 @@ def main():
     parser.add_argument("--splits", type=int, default=SPLITS)
     parser.add_argument("--results", type=Path, help="a CSV file that keeps what was measured")
     parser.add_argument("--timings", action="store_true", help="only fit_rbf, on eight tables")
+    parser.add_argument("--wide", action="store_true", help="only fit_rbf, on ever more inputs")
     options = parser.parse_args()
+    if options.wide:
+        print(*widening(), sep="\n")
+        return
     if options.timings:
         options.tables, options.methods, options.splits = TIMED, ["fit_rbf"], 2
     methods = list(dict.fromkeys([*options.methods, "catboost"]))

@@ -1,9 +1,6 @@
-import _thread
 import contextlib
 import itertools
 import os
-import signal
-import threading
 from pathlib import Path
 
 import jax
@@ -109,19 +106,3 @@ def no_compilation():
         assert not events
 
     return watch
-
-
-@pytest.fixture
-def interrupted():
-    """A context in which Ctrl-C is soon pressed, and must be heard."""
-
-    @contextlib.contextmanager
-    def press():
-        # A process in the background starts out ignoring the signal.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.3, _thread.interrupt_main).start()
-        with pytest.raises(KeyboardInterrupt):
-            yield
-        signal.signal(signal.SIGINT, before)
-
-    return press

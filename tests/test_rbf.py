@@ -1,4 +1,5 @@
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -261,14 +262,52 @@ def test_the_order_of_rows_and_columns_and_repeats_for_weights_matter_no_more_th
         return je.predict(fit(key, x[:, columns], y, weights=weights)[0], x_test[:, columns])
 
     first = answers(keys[0], x, y, counts)
-    by_key = np.std(answers(keys[1], x, y, counts) - first)
+    by_key = np.abs(answers(keys[1], x, y, counts) - first).mean()
     for other in (
         answers(keys[0], x[order], y[order], counts[order]),
         answers(keys[0], x, y, counts, slice(None, None, -1)),
         answers(keys[0], x[repeats], y[repeats], np.resize(ones, 250)),
     ):
-        assert np.std(other - first) < 3 * by_key < 3 * NOISE
+        assert np.abs(other - first).mean() < 3 * by_key < 3 * np.sqrt(2 / np.pi) * NOISE
     np.testing.assert_allclose(answers(keys[0], x, y, 1024 * counts), first, atol=1e-6)
+
+
+def test_the_order_of_classes_does_not_matter_and_one_with_no_weight_is_never_expected(key, data):
+    x, _, x_test, _ = data
+    labels, order = np.digitize(truth(x), [-0.3, 0.3]), np.array([2, 0, 1])
+
+    def chances(labels, **options):
+        return je.predict_proba(fit(key, x, labels, classes=3, steps=300, **options)[0], x_test)
+
+    assert np.abs(chances(order[labels])[:, order] - chances(labels)).mean() < 0.01
+    assert chances(labels, weights=np.float32(labels != 1))[:, 1].max() < 1e-3
+
+
+def test_the_number_of_threads_does_not_matter(key, data, monkeypatch):
+    models = []
+    for cores in 1, 4:
+        monkeypatch.setattr(os, "cpu_count", lambda cores=cores: cores)
+        models.append(fit(key, *data[:2], units=150)[0])
+    jax.tree.map(np.testing.assert_array_equal, *models)
+
+
+@pytest.mark.parametrize("classes", [None, 3])
+def test_strict_modes_admit_fitting_and_training_on_device_arrays(key, data, classes):
+    y = np.digitize(data[1], [-0.3, 0.3]) if classes else np.float32(data[1])
+    x, y, weights = jax.device_put((np.float32(data[0]), y, np.ones(ROWS, np.float32)))
+    with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"):
+        model, first = fit(key, x, y, weights=weights, classes=classes)
+        options = {"optimizer": optax.adam, "learning_rate": 1e-4, "steps": 20}
+        model, second = je.train(model, x, y, key=key, batch_size=64, **options)
+        loss = je.loss(model, x, y)
+    assert first.ok and second.ok and loss == pytest.approx(float(second.loss), rel=1e-3)
+
+
+def test_a_slight_drift_between_inputs_that_nearly_agree_does_no_harm(key, rng):
+    x, x_test = rng.uniform(-2, 2, (2, ROWS, 1))
+    gap, noise = 1e-3 * x**2, NOISE * rng.normal(size=ROWS)
+    model = fit(key, np.hstack([x, x + gap]), x[:, 0] ** 2 + noise, units=None)[0]
+    assert rmse(model, np.hstack([x_test, x_test + 0.01]), x_test[:, 0] ** 2) < 2 * NOISE
 
 
 def test_a_frame_with_text_labels_and_a_bar(key, data, capsys):

@@ -1,4 +1,7 @@
+import _thread
 import inspect
+import signal
+import threading
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -312,12 +315,20 @@ class Bend(je.basis.Basis):
         return jnp.tanh(self.gain * x)
 
 
-def test_an_endless_run_can_be_interrupted(interrupted):
-    model = start()
-    before = je.train(model, X, Y, **ADAM)[1].loss
-    with interrupted():
-        je.train(model, X, Y, **ADAM | {"steps": 10**9})
-    assert je.train(model, X, Y, **ADAM)[1].loss == before
+@pytest.mark.parametrize("recipe", [False, True], ids=["train", "fit_rbf"])
+def test_an_endless_run_can_be_interrupted(recipe, key):
+    run = partial(je.fit_rbf, key) if recipe else partial(je.train, start())
+    before, threads = run(X, Y, **ADAM)[1].loss, set(threading.enumerate())
+    # A process in the background starts out ignoring the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.5, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        run(X, Y, **ADAM | {"steps": 10**9})
+    signal.signal(signal.SIGINT, handler)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(300)
+        assert not thread.is_alive()
+    assert run(X, Y, **ADAM)[1].loss == before
 
 
 def test_a_schedule_free_optimiser_answers_with_its_average():

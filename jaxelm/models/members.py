@@ -3,8 +3,11 @@
 Each is a model of the standardised or 0/1 targets, on the linear rule beside radial units.
 """
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +19,7 @@ from jaxelm.basis.combined import Concat, concat
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Data, Inputs, Rows
-from jaxelm.core.stages import compiled, is_plain
+from jaxelm.core.stages import compiled, is_plain, lenient
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.transforms import cast, select
 from jaxelm.geometry.kernels import Kernel
@@ -37,6 +40,10 @@ _FIRST_NOISE = 0.2
 _POOLING = 0.15
 # In a step's normal equations, a penalty of this many roundings keeps the factor finite.
 _LEAST_PENALTY = 48
+# The members that open a round.
+_ROUNDS = 0, 1, 3
+# The smooth member's least penalty, in residual variances.
+_LEAST_SMOOTHING = 0.03
 
 
 class Member(NamedTuple):
@@ -89,15 +96,31 @@ def begin(
     return table, tally, concat(table.rule, Radial(table.warp, centers, log_widths, kernel))
 
 
-def in_closed_form(basis: Concat, table: Table, alpha: Array | None) -> Member:
-    """The member whose readout is the ridge fit on all rows."""
+def smooth_member(basis: Concat, table: Table, classify: bool) -> Member:
+    """The member whose units stay where they start, and whose penalty GCV chooses."""
+    model, info = fit_readout(basis, Data(*table.rows, None), None)
+    member = _member(model, table, info.freedom, info.status)
+    if classify:
+        return member
+    # GCV admits huge coefficients that cancel, which the least drift in an input upsets.
+    return _in_closed_form(basis, table, _floored(info.alpha, table, member.fitted))
+
+
+@compiled(cold=True)
+def _floored(alpha: Array, table: Table, fitted: Array) -> Array:
+    errors = jnp.square(fitted - table.rows.targets).mean(axis=1)
+    noise = lax.stop_gradient((table.rows.weights * errors).sum() / table.size)
+    return jnp.maximum(alpha, _LEAST_SMOOTHING * noise)
+
+
+def _in_closed_form(basis: Concat, table: Table, alpha: Array) -> Member:
     model, info = fit_readout(basis, Data(*table.rows, None), alpha)
     return _member(model, table, info.freedom, info.status)
 
 
 def train_members(
     table: Table,
-    tally: Tally,
+    empty: Tally,
     plan: Plan,
     present: np.ndarray,
     pilots: int,
@@ -106,25 +129,64 @@ def train_members(
 ) -> tuple[Tally, tuple[Model, Array, Array]]:
     """The tally, and a stack of the members' models, penalties and loss curves.
 
-    The first member is trained `pilots` more times, only to measure the noise.
+    They are trained in rounds, each at the noise that the rounds before it measured. The first
+    member is trained `pilots` more times, only to measure it.
     """
-    empty = tally
 
-    def train(tally: Tally, own: tuple[Array, Array]) -> tuple[Tally, Any]:
-        task, params, inputs, alpha = _start(table, tally.noise, plan, *own, kernel)
+    def train(noise: Array, own: tuple[Array, Array]) -> Any:
+        task, params, inputs, alpha = _start(table, noise, plan, *own, kernel)
         run = minimise(task, params, **options)
         model = _on_raw_inputs(table, task, run.answer, inputs)
         if plan.method:
-            member = in_closed_form(model.basis, table, alpha)
+            member = _in_closed_form(model.basis, table, alpha)
         else:
-            no_freedom = np.zeros((), table.size.dtype)
-            member = _member(model, table, no_freedom, tally.status)
-        tally = _count(tally, empty, table, own[0], member[1:], run.diverged, plan.method is None)
-        return tally, (member.model, alpha, run.losses)
+            member = _member(model, table, np.zeros((), table.size.dtype), empty.status)
+        return (own[0], member[1:], run.diverged), (member.model, alpha, run.losses)
+
+    def count(tally: Tally, verdict: Any) -> Tally:
+        return _count(tally, empty, table, *verdict, plan.method is None)
+
+    def step(state: tuple[Tally, Array], own: Any) -> tuple[tuple[Tally, Array], Any]:
+        noise = jnp.where(own[0], state[0].noise, state[1])
+        verdict, result = train(noise, own[1:])
+        return (count(state[0], verdict), noise), result
 
     order = np.arange(-pilots, len(present), dtype=np.int32).clip(0)
-    tally, results = _scan(train, tally, (order, present[order]))
-    return tally, jax.tree.map(lambda stacked: stacked[pilots:], results)
+    opens_round = np.isin(order, _ROUNDS)
+    if is_plain(table, plan):
+        tally, results = empty, []
+        for indices in np.split(order, np.flatnonzero(opens_round)[1:]):
+            jobs = (partial(train, tally.noise, (at, present[at])) for at in indices)
+            for verdict, result in together(True, *jobs):
+                tally = count(tally, verdict)
+                results.append(result)
+        stacked = jax.tree.map(lambda *parts: np.stack(parts), *results)
+    else:
+        each = opens_round, order, present[order]
+        (tally, _), stacked = lax.scan(step, (empty, empty.noise), each)
+    return tally, jax.tree.map(lambda leaf: leaf[pilots:], stacked)
+
+
+def together(plain: bool, *jobs: Callable[[], Any]) -> list[Any]:
+    """The jobs' results. A plain call spreads them over threads: XLA trains on about one core."""
+    if not plain:
+        return [job() for job in jobs]
+    x64, device = jnp.result_type(float) == np.float64, jax.config.values["jax_default_device"]
+
+    def run(job: Callable[[], Any]) -> Any:
+        # JAX's settings belong to a thread.
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.block_until_ready(lenient(job)())
+
+    pool = ThreadPoolExecutor(os.cpu_count() if jax.default_backend() == "cpu" else 1)
+    try:
+        futures = [pool.submit(run, job) for job in jobs]
+        # A wait without end would not hear a notebook's interrupt on every system.
+        while wait(futures, 0.2).not_done:
+            pass
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @compiled("kernel", cold=True)
@@ -225,14 +287,3 @@ def _count(
     noise = jnp.where(weights.sum() > 0, jnp.minimum(noise / variance, 1), tally.noise)
     status = combine(tally.status, combine(first_failure((~diverged, Status.DIVERGED)), status))
     return Tally(tally.fitted + fitted, unseen, judges, noise, status)
-
-
-def _scan(step: Callable[[Any, Any], tuple[Any, Any]], total: Any, each: Any) -> tuple[Any, Any]:
-    """`lax.scan`, which a plain call runs from Python."""
-    if not is_plain(total):
-        return lax.scan(step, total, each)
-    results = []
-    for own in zip(*each, strict=True):
-        total, result = step(total, own)
-        results.append(result)
-    return total, jax.tree.map(lambda *parts: np.stack(parts), *results)

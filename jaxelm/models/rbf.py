@@ -15,13 +15,13 @@ from jaxelm.basis.combined import Concat, concat, parts_of
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.padding import padded_count
-from jaxelm.core.stages import compiled, staged
+from jaxelm.core.stages import compiled, is_plain, staged
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.models.members import Member, Tally, begin, in_closed_form, train_members
+from jaxelm.models.members import Member, Tally, begin, smooth_member, together, train_members
 from jaxelm.models.preparation import Table
 from jaxelm.models.stacking import stack
 from jaxelm.readout.fitting import fit_readout
@@ -159,10 +159,13 @@ def _fit_rbf(
     present = sizes.units > np.arange(size * sizes.members).reshape(size, -1).T
     shape = *present.shape, min(data.x.value.shape[1], _MOST_INPUTS)
     table, tally, basis = begin(plan.key, data, sizes.smooth_units, shape, kernel)
-    smooth = in_closed_form(basis, table, None)
     own = plan if alpha is None else replace(plan, penalty=_for_members(alpha, data, table))
-    tally, trained = train_members(
-        table, tally, own, present, sizes.pilots, kernel, steps=sizes.steps, progress=progress
+    arguments = table, tally, own, present, sizes.pilots, kernel
+    # Side by side, they also compile side by side.
+    smooth, (tally, trained) = together(
+        is_plain(table, plan),
+        functools.partial(smooth_member, basis, table, data.classes is not None),
+        functools.partial(train_members, *arguments, steps=sizes.steps, progress=progress),
     )
     model, info = _add_up(data, plan, table, tally, trained, smooth, sizes)
     if alpha is None or data.classes:

@@ -12,11 +12,13 @@ from jaxelm.basis.base import Basis, evaluate
 from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.data import Inputs
-from jaxelm.geometry.distances import rough_distances
+from jaxelm.geometry.distances import _exp_sums, _factors, _in_range, rough_distances
 from jaxelm.geometry.kernels import apply_kernel, profile
 
 # Centres that move more slowly than widths stay spread over the rows.
 _CENTER_PACE = 0.4
+# The fast derivative of a sum of Gaussians passes over the inputs once for each output.
+_MOST_EXTRA_INPUTS = 50
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,15 @@ class Pooled(Form):
             return evaluate(units, x)
         q = rough_distances(units.scaler(x), units.locations, units.log_widths)
         return apply_kernel(units.kernel, q, False)
+
+    def weighted_sum(self, x: Inputs, coef: Array) -> Array:
+        units = self.current()
+        few = (coef.shape[1] - 1) * (x.value.shape[1] + 3) <= _MOST_EXTRA_INPUTS
+        if units.kernel != "gaussian" or not (units.separable and few):
+            return super().weighted_sum(x, coef)
+        sharpness = jnp.exp(-units.log_widths)
+        of_rows, of_units = _factors(_in_range(units.scaler(x)), units.locations, sharpness)
+        return _exp_sums(of_rows, -of_units / 2, coef)
 
 
 def reformed(basis: Basis, pool: bool, thaw: bool) -> Basis:

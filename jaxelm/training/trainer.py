@@ -160,12 +160,26 @@ def train(
 
 @contextlib.contextmanager
 def progress_bar(wanted: bool, steps: int, arguments: Any) -> Iterator[Callable[[int], Any] | None]:
-    """The function that moves a bar on, if one is wanted and the call is plain."""
-    if checks.flag("progress", wanted) and is_plain(arguments):
-        with tqdm(total=steps, unit=" steps") as bar:
-            yield bar.update
-    else:
+    """The function that a plain call tells of its steps. It moves a bar on, if one is wanted.
+
+    Once the call has ended, as by Ctrl-C, it stops any thread that is still training.
+    """
+    wanted, ended = checks.flag("progress", wanted), False
+    if not is_plain(arguments):
         yield None
+        return
+
+    def tick(count: int) -> None:
+        if ended:
+            raise InterruptedError
+        if bar is not None:
+            bar.update(count)
+
+    with tqdm(total=steps, unit=" steps") if wanted else contextlib.nullcontext() as bar:
+        try:
+            yield tick
+        finally:
+            ended = True
 
 
 @staged("steps", "progress")
