@@ -15,6 +15,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, ListedColormap
 from matplotlib.patches import Ellipse
+from matplotlib.ticker import MaxNLocator
 
 from jaxelm.basis.base import Basis, check_basis
 from jaxelm.basis.combined import parts_of
@@ -33,7 +34,7 @@ from jaxelm.model import (
 )
 from jaxelm.models.rules.bumps import IGNORED
 from jaxelm.models.rules.reading import exceptions, explain
-from jaxelm.models.rules.wording import input_names, sentence
+from jaxelm.models.rules.wording import HALF_HEIGHT, input_names, level_name, sentence
 from jaxelm.training.objective import as_model_data
 from jaxelm.training.parameters import exception_rows
 
@@ -44,8 +45,8 @@ Curve = Callable[[np.ndarray], Any]
 _LINE_POINTS = 500
 _GRID_POINTS = 200
 _PANELS_ACROSS, _MOST_SLOPES = 3, 15
-# In widths from its centre, where a Gaussian is at half its height.
-_HALF_HEIGHT = np.sqrt(2 * np.log(2))
+# A panel reaches at most this many widths from an exception's centre.
+_REACH = 6
 
 
 def data(x: Any, y: Any, *, curve: Curve | None = None, ax: Axes | None = None) -> Axes:
@@ -70,7 +71,7 @@ def fit(
     grid = _line(_points(x, y)[0])
     fitted = _one_output(predict(bare, grid))
     ax = data(x, y, curve=curve, ax=ax)
-    ax.set_xlabel(_names(model, 1)[0])
+    _name_inputs(ax, model, [0])
     ax.plot(grid, fitted, label="fit")
     if curve is not None and np.ptp(truth := np.asarray(curve(grid))) > 0:
         low, high = truth.min(), truth.max()
@@ -88,7 +89,7 @@ def predictions(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes
         ax.axline((y[0], y[0]), slope=1, color="black", linestyle="--", linewidth=1)
         ax.plot(y, predicted, ".")
         return ax
-    ax = _axes(ax, _names(model, 1)[0], "y")
+    ax = _name_inputs(_axes(ax, "x", "y"), model, [0])
     ax.vlines(x[:, 0], y, predicted, color="0.8")
     ax.plot(x[:, 0], y, "o", color="black", fillstyle="none", label="test point")
     ax.plot(x[:, 0], predicted, "x", label="prediction")
@@ -107,7 +108,6 @@ def centers(model: Model | Basis, x: Any = None, *, ax: Axes | None = None) -> A
         raise ValueError(f"the centres have shape {at.shape}; expected (units, 1) or (units, 2).")
     if x is not None:
         x = _inputs(encoded(model, x)[1] if isinstance(model, Model) else x, at.shape[1])
-    names = _names(model, at.shape[1])
     # A unit of a rule model may ignore an input, or all of them.
     bounded = np.vstack([np.broadcast_to(p.log_widths, p.locations.shape) for p in parts])
     bounded = bounded < IGNORED / 2
@@ -115,12 +115,12 @@ def centers(model: Model | Basis, x: Any = None, *, ax: Axes | None = None) -> A
     used = bounded.any(axis=1)
     at, widths = at[used], np.where(bounded, widths, extent)[used]
     if at.shape[1] == 1:
-        ax = _axes(ax, names[0], "response")
+        ax = _name_inputs(_axes(ax, "x", "response"), model, [0])
         grid = _line(np.vstack([at - 3 * widths, at + 3 * widths] if x is None else [at, x]))
         ax.plot(grid, np.hstack([features(part, grid) for part in parts])[:, used], linewidth=1)
         at, x = (None if a is None else np.hstack([a, 0 * a]) for a in (at, x))  # type: ignore[assignment]
     else:
-        ax = _axes(ax, *names)
+        ax = _name_inputs(_axes(ax, "input 0", "input 1"), model, [0, 1])
         for center, width in zip(at, widths, strict=True):
             ax.add_patch(
                 Ellipse(center, 2 * width[0], 2 * width[1], fill=False, linewidth=0.7, alpha=0.6)
@@ -143,7 +143,7 @@ def regions(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     y = np.asarray(as_targets(y, len(x), classes))
     palette = plt.colormaps["tab10" if classes <= 10 else "turbo"]
     colors = palette(np.arange(classes) if classes <= 10 else np.linspace(0, 1, classes))
-    ax = _axes(ax, *_names(model, 2))
+    ax = _name_inputs(_axes(ax, "input 0", "input 1"), model, [0, 1])
     shading = {"cmap": ListedColormap(colors), "vmin": -0.5, "vmax": classes - 0.5, "alpha": 0.2}
     ax.pcolormesh(*sides, np.ma.masked_less(labels, 0), rasterized=True, **shading)  # type: ignore[arg-type]
     for label, color in enumerate(colors):
@@ -171,8 +171,7 @@ def rule(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
         ax.plot(grid, linear + rest, color="black", label="sum")
         ax.plot(grid, linear, "--", label="rule")
         ax.plot(grid, rest, label="exceptions")
-        ax.set_xlabel(_names(model, 1)[0])
-        ax.legend()
+        _name_inputs(ax, model, [0]).legend()
         return ax
     found = jax.device_get(exceptions(model, x))
     y = np.asarray(as_model_data(bare, x, y)[1].y)
@@ -278,7 +277,7 @@ def _exception(ax: Axes, model: Model, found: Any, at: int, x: np.ndarray, y: np
     effect = column(answer(model, x)) - without
     name = "residual" + f" in {_output_name(found, output)}" * (coef[row].size > 1)
     name = name.replace("log-odds", "probability").replace("score", "probability")
-    names, points = input_names(found.encoder, x.shape[1]), x[near][:, inputs]
+    points = x[near][:, inputs]
     center, width = found.center[at, inputs], found.width[at, inputs]
     if len(inputs) == 1:
         order = points[:, 0].argsort()
@@ -286,24 +285,21 @@ def _exception(ax: Axes, model: Model, found: Any, at: int, x: np.ndarray, y: np
         # A classifier's effect on a probability depends on the other inputs too.
         style = "-" if model.classes is None else "."
         ax.plot(points[order], effect[near][order], style, color="C3", markersize=2)
-        _axes(ax, names[inputs[0]], name)
+        _axes(ax, f"x{inputs[0]}", name)
     else:
         norm = CenteredNorm(halfrange=np.abs(effect).max())
-        dots = ax.scatter(
-            points[:, 0],
-            points[:, 1],
-            5,
-            residuals[near],
-            cmap="coolwarm",
-            norm=norm,
-            rasterized=True,
-        )
+        shading: Any = {"c": residuals[near], "cmap": "coolwarm", "norm": norm}
+        dots = ax.scatter(*points.T, s=5, rasterized=True, **shading)  # type: ignore[misc]
         ax.figure.colorbar(dots, ax=ax, label=name)
-        ax.add_artist(Ellipse(center, *(2 * _HALF_HEIGHT * width), fill=False))
-        _axes(ax, *(names[each] for each in inputs))
+        ax.add_artist(Ellipse(center, *(2 * HALF_HEIGHT * width), fill=False))
+        _axes(ax, *(f"x{each}" for each in inputs))
+    _name_inputs(ax, found, inputs)
     # A few far rows must not squeeze the rest into a corner.
     low, high = np.quantile(x[:, inputs], [0.005, 0.995], axis=0)
-    low, high = np.minimum(low, center), np.maximum(high, center)
+    low, high = (
+        low.clip(center - _REACH * width, center),
+        high.clip(center, center + _REACH * width),
+    )
     for limit, start, end in zip(("xlim", "ylim"), low, high, strict=False):
         if start < end:
             ax.set(**{limit: (start - 0.05 * (end - start), end + 0.05 * (end - start))})
@@ -317,10 +313,20 @@ def _output_name(found: Any, at: int) -> str:
     return f"log-odds of {found.classes[1]}" if two else f"score of {found.classes[at]}"
 
 
-def _names(model: Model | Basis, count: int) -> list[str]:
-    if isinstance(model, Model) and model.encoder is not None:
-        return input_names(model.encoder, count)
-    return ["x"] if count == 1 else ["input 0", "input 1"]
+def _name_inputs(ax: Axes, owner: Any, inputs: Any) -> Axes:
+    """Marks the axes with a frame's column names, levels and dates, if `owner` has an encoder."""
+    if (encoder := getattr(owner, "encoder", None)) is None:
+        return ax
+    for axis, at in zip((ax.xaxis, ax.yaxis), inputs, strict=False):
+        feature = encoder.features[at]
+        in_words = feature.kind in ("level", "missing", "rank", "date")
+        axis.set_label_text(feature.column if in_words else str(feature))
+        if feature.kind in ("level", "missing"):
+            axis.set_ticks([0, 1], [level_name(encoder, at, value) for value in (0, 1)])
+        elif in_words:
+            axis.set_major_locator(MaxNLocator(4, integer=True))
+            axis.set_major_formatter(lambda value, _, at=at: encoder.in_words(at, value))
+    return ax
 
 
 def _axes(ax: Axes | None, across: str, up: str) -> Axes:

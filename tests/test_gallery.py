@@ -104,3 +104,9 @@ def test_active_learning_beats_random_readings(run):
 def test_a_resumed_run_follows_the_unbroken_one(run):
     found = run("resume_run")
     np.testing.assert_allclose(found["resumed"], found["unbroken"], rtol=1e-4)
+
+
+def test_exceptions_to_californias_rule_are_places_and_lower_its_error(run, data_folder):
+    found = run("california_rule")
+    assert "where longitude is" in str(found["found"])
+    assert found["errors"]["rule and exceptions"] < 0.9 * found["errors"]["linear"]

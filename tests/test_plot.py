@@ -135,3 +135,22 @@ def test_misuse_is_refused_before_a_figure_is_made(name, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         getattr(je.plot, name)(*arguments)
     assert not plt.get_fignums()
+
+
+def test_axes_speak_in_a_frames_names_and_levels():
+    sizes = pd.Categorical(["s", "m", "l", "s"], ["s", "m", "l"], ordered=True)
+    frame = pd.DataFrame({"sex": ["f", "m", "m", "f"], "size": sizes})
+    encoder = je.table.encoder(frame)
+    x, labels = je.table.encode(encoder, frame), ["no", "yes", "yes", "no"]
+    basis = je.basis.concat(je.basis.linear(x), je.basis.radial_at([[1, 1]], 0.5))
+    model = je.Model(basis, np.eye(3, 2)[::-1], np.zeros(2), 1.0, 2, encoder, ("no", "yes"))
+    shuffled = frame[["size", "sex"]]
+    panel = je.plot.rule(model, shuffled, labels).figure.axes[1]
+    for ax in panel, je.plot.centers(model, shuffled), je.plot.regions(model, shuffled, labels):
+        assert (ax.get_xlabel(), ax.get_ylabel()) == ("sex", "size")
+        assert [tick.get_text() for tick in ax.get_xticklabels()] == ["f", "m"]
+        assert [ax.yaxis.get_major_formatter()(rank) for rank in range(3)] == ["s", "m", "l"]
+    np.testing.assert_array_equal(lines(ax)["yes"], [[1, 1], [1, 2]])
+    line = replace(LINE, encoder=je.table.encoder(frame[["size"]]))
+    for draw in je.plot.fit, je.plot.predictions, je.plot.rule:
+        assert draw(line, frame, np.arange(4)).get_xlabel() == "size"

@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 import jaxelm as je
 from benchmarks import planted as tables
+from jaxelm.models.rules import minimum
 
 SLOPE, OFFSET = np.array([1.5, -2.0]), 0.5
 
@@ -290,3 +291,78 @@ def test_misuse_is_refused(key):
         je.exceptions(je.Model(je.basis.linear(X), np.ones(2), np.array(0.0)), X)
     with pytest.raises(TypeError, match="all_units is 'yes'"):
         je.fit_rule(key, X, Y, all_units="yes")
+
+
+def test_a_column_of_many_levels_is_read_in_those_levels(rng):
+    frame = pd.DataFrame({"town": [f"t{at % 50}" for at in range(500)]})
+    encoder = je.table.encoder(frame, np.arange(500) % 50 + 0.01 * rng.normal(size=500))
+    x, at = je.table.encode(encoder, frame[:50]), encoder.looked_up[0]
+    units = je.basis.radial_at(0.7 * x[20:21] + 0.3 * x[21:22], 0.8)
+    ignored = np.where(np.arange(x.shape[1]) == at, 0, 30)[None]
+    basis = je.basis.concat(je.basis.linear(x), replace(units, log_widths=np.float32(ignored)))
+    model = je.Model(basis, np.ones(x.shape[1] + 1), np.array(0.0), encoder=encoder)
+    assert "± 0.8 (as for t20, t21)" in str(je.exceptions(model, frame))
+
+
+def test_an_exception_has_rows_near_its_top(key):
+    # The flank of a tall bump in the empty corner would fit this best.
+    x = np.where(X.sum(axis=1, keepdims=True) > 0, -X, X)
+    y = 10 * np.exp(-np.square(x - 0.6).sum(axis=1) / 0.5) + Y - TRUTH
+    found = je.exceptions(je.fit_rule(key, x, y, units=6)[0], x)
+    assert found.active.any() and (found.rows[found.active] > 0).all()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_order_of_three_classes_changes_nothing(key, seed):
+    rng = np.random.default_rng(seed)
+    logits = X @ [[2, 0, -1], [0, 1, -1]]
+    logits[:, 1] += 5 * np.exp(-np.square((X[:, 0] - 0.5) / 0.1) / 2)
+    labels, order = (logits + rng.gumbel(size=(1000, 3))).argmax(axis=1), np.array([2, 0, 1])
+    model, moved = (je.fit_rule(key, X, y, units=6, classes=3)[0] for y in (labels, order[labels]))
+    assert inputs_of(je.exceptions(model, X)) == [[0]]
+    np.testing.assert_allclose(
+        je.predict_proba(moved, X)[:, order], je.predict_proba(model, X), atol=5e-3
+    )
+
+
+def test_a_large_table_returns_to_python_often_for_the_same_answer(key, monkeypatch):
+    whole, _ = je.fit_rule(key, X, Y, units=6)
+    advance, taken = minimum._advance, []
+
+    def counted(*args):
+        run = advance(*args)
+        taken.append(int(run.steps) - int(args[-1].steps))
+        return run
+
+    monkeypatch.setattr(minimum, "_NUMBERS_AT_ONCE", 2**16)
+    monkeypatch.setattr(minimum, "_advance", counted)
+    np.testing.assert_array_equal(je.fit_rule(key, X, Y, units=6)[0].coef, whole.coef)
+    assert max(taken) == 2
+
+
+@pytest.mark.parametrize("classes", [None, 2])
+@pytest.mark.parametrize("mode", ["joint", "staged"])
+def test_strict_promotion_and_the_transfer_guard_change_nothing(key, mode, classes):
+    x, y = jax.device_put((X, Y if classes is None else 1 * (Y > 0)))
+
+    def read():
+        model, info = je.fit_rule(key, x, y, units=6, classes=classes, mode=mode)
+        found = je.exceptions(model, x, info=info)
+        return str(found), je.rule(model), je.explain(model, x)
+
+    expected = read()
+    with jax.numpy_dtype_promotion("strict"), jax.transfer_guard("disallow"):
+        found = read()
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_a_gap_in_a_frame_is_a_term_of_the_rule(key, rng):
+    age, gap = rng.uniform(20, 80, 1000), rng.random(1000) < 0.2
+    bump = np.exp(-np.square((age - 61) / 4) / 2)
+    y = np.where(gap, 7, 3 * bump) + 0.01 * rng.normal(size=1000)
+    frame = pd.DataFrame({"age": np.where(gap, np.nan, age)})
+    model, _ = je.fit_rule(key, frame, y, units=6)
+    lines = str(je.exceptions(model, frame)).splitlines()
+    assert lines[3].endswith("× age is missing") and len(lines) == 6
+    assert lines[5].startswith("  +3 where age is 61 ± 4 (")
+    np.testing.assert_allclose(je.predict(model, frame), y, atol=0.05)

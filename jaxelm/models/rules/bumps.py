@@ -1,4 +1,4 @@
-"""The objective of a linear rule plus Gaussian bumps, and its minimum for given inputs of each.
+"""The objective of a linear rule plus Gaussian bumps.
 
 Inputs and targets are standardised, and the rows lie along the last axis. The objective is a
 deviance, so that a fall in it can be read as a χ² statistic.
@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import solve_triangular
 
 from jaxelm.basis.base import STATIC
@@ -27,8 +25,9 @@ IGNORED = 30.0
 OUTLIER = 4.0
 # A bump must cover some rows, and leave most of them to the rule.
 LEAST_ROWS, MOST_SHARE = 4.0, 0.5
-_LOG_WIDEST = float(np.log(10))
-_MOST_STEPS = 100
+# Some row must lie about this far up it.
+_LEAST_TOP = 0.75
+LOG_WIDEST = float(np.log(10))
 # Up to this many numbers in the rows, optimising the code takes longer than it saves.
 _FEW_NUMBERS = 2**16
 
@@ -51,6 +50,7 @@ class Problem:
         staged: whether the rule stays that fit.
         alpha: `(outputs, 1 + inputs + units)`, the penalty on the readout, against squared errors.
         prior: `(1 + inputs + units,)`, another against the deviance.
+        all_units: whether the bumps serve only to predict, and need not be exceptions.
         classify: whether the outputs are logits.
     """
 
@@ -66,6 +66,7 @@ class Problem:
     staged: Array
     alpha: Array
     prior: Array
+    all_units: Array
     classify: bool = field(metadata=STATIC)
 
     @property
@@ -153,7 +154,7 @@ def constrain(problem: Problem, params: Params, used: Array) -> Params:
     return Params(
         jnp.where(free_columns(problem, used)[None], params.readout, fixed),
         jnp.where(used, centers, 0),
-        jnp.where(used, _clip(params.log_widths, narrowest, _LOG_WIDEST), IGNORED),
+        jnp.where(used, _clip(params.log_widths, narrowest, LOG_WIDEST), IGNORED),
     )
 
 
@@ -192,14 +193,16 @@ def penalties(problem: Problem, noise: Array) -> Array:
 
 
 def objective(problem: Problem, params: Params, used: Array, noise: Array) -> Array:
-    """The deviance, the penalty, and a barrier against bumps that are too wide or too narrow."""
+    """The deviance, the penalty, and a barrier against bumps that are no exceptions."""
     params = constrain(problem, params, used)
     bumps, outputs = evaluate(problem, params)
     deviance = matmul(errors(problem, outputs, noise).deviance, problem.weights)
-    share = matmul(bumps, problem.weights) / (problem.site_weight * problem.count)
-    rows = matmul(jnp.square(bumps), problem.weights) / problem.site_weight
-    too_wide, too_narrow = jax.nn.relu(share / MOST_SHARE - 1), jax.nn.relu(1 - rows / LEAST_ROWS)
-    barrier = problem.site_weight * (problem.count * too_wide**2 + 100 * too_narrow**2)
+    mass, rows, core = (matmul(bumps**p, problem.weights) / problem.site_weight for p in (1, 2, 8))
+    too_narrow = 100 * jax.nn.relu(1 - rows / LEAST_ROWS) ** 2
+    too_wide = problem.count * jax.nn.relu(mass / (problem.count * MOST_SHARE) - 1) ** 2
+    # With no row near its top, a bump's flank is a ramp, and its height and centre mean nothing.
+    hollow = 30 * jax.nn.relu(-jnp.log(core / _LEAST_TOP**8 + 1e-20)) ** 2
+    barrier = problem.site_weight * (too_narrow + ~problem.all_units * (too_wide + hollow))
     penalty = (penalties(problem, noise) * jnp.square(params.readout)).sum()
     return deviance + penalty + jnp.where(used.any(axis=1), barrier, 0).sum()
 
@@ -244,116 +247,10 @@ def survey(problem: Problem, fit: Fit) -> Survey:
     return Survey(Fit(params, fit.used), bumps, outputs, noise, found, whiteners)
 
 
-def coordinates(problem: Problem, at: Survey) -> tuple[Array, Callable[[Array], Params]]:
-    """A zero vector, and a map from such vectors to parameters that makes the Hessian near 1."""
-    start, used = at.fit
-    # The curvatures in a bump's shape, were the rows spread evenly under it.
-    masses = matmul(jnp.square(start.heights).T, at.errors.curvature) * jnp.square(at.bumps)
-    reach = lax.rsqrt(matmul(masses, problem.weights) + problem.site_weight)
-    widths = jnp.exp(jnp.minimum(start.log_widths, _LOG_WIDEST))
-    stretch = used * reach[:, None] * jnp.maximum(widths, 1)
-    flat, unravel = ravel_pytree(start)
-
-    def moved(vector: Array) -> Params:
-        step = unravel(vector)
-        return Params(
-            start.readout + (step.readout[:, :, None] * at.whiteners).sum(axis=1) / 2**0.5,
-            start.centers + step.centers * stretch * widths,
-            start.log_widths + step.log_widths * stretch,
-        )
-
-    return jnp.zeros_like(flat), moved
-
-
-@stage
-def refine(problem: Problem, at: Survey) -> Fit:
-    """The nearest minimum."""
-    zero, moved = coordinates(problem, at)
-    tolerance = 30 * jnp.finfo(zero.dtype).eps ** 0.5 * problem.site_weight
-    best = _minimise(lambda v: objective(problem, moved(v), at.fit.used, at.noise), zero, tolerance)
-    return Fit(moved(best), at.fit.used)
-
-
-@jax.custom_jvp
-def as_minimum(problem: Problem, at: Survey, value: Array) -> tuple[Params, Array]:
-    """A minimum's parameters and its `mean_loss`, with implicit derivatives in the problem."""
-    return at.fit.params, value
-
-
-@as_minimum.defjvp
-def _as_minimum_jvp(primals: Any, tangents: Any) -> Any:
-    (problem, at, value), change = primals, tangents[0]
-    zero, moved = coordinates(problem, at)
-
-    def answer(problem: Problem, vector: Array) -> tuple[Params, Array]:
-        params = constrain(problem, moved(vector), at.fit.used)
-        return params, estimate_noise(problem, params, *evaluate(problem, params))
-
-    def gradient(problem: Problem, vector: Array) -> Array:
-        noise = answer(problem, vector)[1]
-        return jax.grad(lambda v: objective(problem, moved(v), at.fit.used, noise))(vector)
-
-    def results(problem: Problem, vector: Array) -> tuple[Params, Array]:
-        params, noise = answer(problem, vector)
-        return params, mean_loss(problem, params, at.fit.used, noise)
-
-    identity = jnp.eye(len(zero), dtype=zero.dtype)
-    hessian = lax.map(jax.linearize(functools.partial(gradient, problem), zero)[1], identity).T
-    # The shift holds still what is fixed, or pressed against a bound.
-    hessian += 100 * jnp.finfo(zero.dtype).eps * identity
-    push = jax.jvp(lambda problem: gradient(problem, zero), (problem,), (change,))[1]
-    step = -jnp.linalg.solve(hessian, push)
-    return (at.fit.params, value), jax.jvp(results, (problem, zero), (change, step))[1]
-
-
 def mean_loss(problem: Problem, params: Params, used: Array, noise: Array) -> Array:
     """The objective as a mean squared error, or a mean cross-entropy."""
     terms = problem.site_weight * problem.count * (2 if problem.classify else len(noise))
     return objective(problem, params, used, noise) * jnp.square(noise).mean() / terms
-
-
-def pick(flag: Array, chosen: Any, otherwise: Any) -> Any:
-    """`select`, as one branch: that compiles sooner than a `where` for each leaf."""
-    return lax.cond(flag, lambda: chosen, lambda: otherwise)
-
-
-class _Iterate(NamedTuple):
-    point: Array
-    value: Any
-    slope: Any
-    move: Array
-    memory: Any
-
-
-def _minimise(function: Callable[[Array], Array], start: Array, tolerance: Array) -> Array:
-    """L-BFGS with backtracking. `optax.lbfgs` would compile the function several times."""
-    lbfgs = optax.scale_by_lbfgs()
-
-    def attempt(state: tuple[Array, _Iterate]) -> tuple[Array, _Iterate]:
-        count, now = state
-        point = now.point + now.move
-        value, gradient = jax.value_and_grad(function)(point)
-
-        def turn() -> tuple[Array, Any]:
-            return lbfgs.update(gradient, now.memory, point)
-
-        def take() -> _Iterate:
-            # A pair of negative curvature would turn later directions uphill.
-            convex = matmul(gradient, now.move) > now.slope
-            uphill, memory = lax.cond(convex, turn, lambda: (-2 * now.move, now.memory))
-            return _Iterate(point, value, -matmul(gradient, uphill), -uphill, memory)
-
-        def shorten() -> _Iterate:
-            return now._replace(slope=now.slope / 4, move=now.move / 4)
-
-        return count + 1, lax.cond(value <= now.value, take, shorten)
-
-    def promising(state: tuple[Array, _Iterate]) -> Array:
-        return (state[0] < _MOST_STEPS) & (state[1].slope < -tolerance)
-
-    infinity = np.array(np.inf, start.dtype)
-    first = _Iterate(start, infinity, -infinity, jnp.zeros_like(start), lbfgs.init(start))
-    return lax.while_loop(promising, attempt, (jnp.int32(0), first))[1].point
 
 
 def _clip(values: Array, low: Any, high: Any) -> Array:

@@ -14,6 +14,7 @@ from jaxelm.models.rules.bumps import IGNORED, Problem, Survey, responses
 # Each input offers this many wide, middling and narrow bumps.
 _TRIALS = (4, 8, 16)
 _BEAM, _DEPTH = 24, 3
+_LONGEST_STEP = 4.0
 
 
 class Shapes(NamedTuple):
@@ -89,8 +90,10 @@ def best_bump(problem: Problem, at: Survey, grid: Shapes, price: Array) -> tuple
     heights, shape = jax.tree.map(
         lambda part: part.reshape(merits.size, -1)[merits.argmax()], found
     )
-    # Each logit's own Newton step ignores that the others move too.
-    return heights / (1 + problem.classify), shape
+    if problem.classify:
+        # A logit's own Newton step ignores the others, and overshoots where the model is sure.
+        heights /= jnp.maximum(2, jnp.abs(heights).max() / _LONGEST_STEP)
+    return heights, shape
 
 
 def _moments(problem: Problem, at: Survey, parents: Shapes, grid: Shapes) -> tuple[Array, Array]:

@@ -22,9 +22,9 @@ from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import nonzero
 from jaxelm.linalg.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.models.rules import bumps
-from jaxelm.models.rules.bumps import Fit, Params, Problem, Survey, survey
+from jaxelm.models.rules.bumps import Fit, Params, Problem, Survey, mean_loss, survey
 from jaxelm.models.rules.candidates import Shapes, make_grid
+from jaxelm.models.rules.minimum import as_minimum
 from jaxelm.models.rules.pursuit import Prices, make_prices, pursue
 from jaxelm.models.rules.sandwich import MOST_INPUTS, standard_errors
 from jaxelm.readout.fitting import fit
@@ -38,7 +38,7 @@ from jaxelm.training.trainer import TrainInfo
 
 _LEARNING_RATE = 0.05
 # Without a given penalty, a standardised coefficient has a Gaussian prior of this precision.
-_PRIOR, _LOGIT_PRIOR = 0.1, 0.02
+_PRIOR = 0.1
 # With fewer rows for each input than this, the rule needs the penalty that a plain fit chooses.
 _ROWS_PER_INPUT = 20
 # With `all_units`, a unit starts at this log-width on the inputs that the search left out.
@@ -192,18 +192,13 @@ def _add_exceptions(
 
     fit, params = _trainable(found.fit, options.all_units, fixed=fixed, shape=data.output_shape)
     objective = Partial(_point, held, fit, found.noise)
-    run = _descend(objective, params, rate, optimizer=optimizer, steps=steps)
+    run = descend(objective, params, optimizer, steps, learning_rate=rate, keep_best=True)
     found = survey(held, run.answer)
 
     spread = standard_errors(held, found)
     if fixed:
         spread = standard_errors(replace(held, staged=np.bool_(False)), start)[0], spread[1]
     return _conclude(first, options.alpha, problem, valid, found, run, spread)
-
-
-@compiled("optimizer", "steps", cold=True)
-def _descend(objective: Any, params: Any, rate: Any, optimizer: Optimizer, steps: int) -> Descent:
-    return descend(objective, params, optimizer, steps, learning_rate=rate, keep_best=True)
 
 
 @compiled("units", cold=True)
@@ -225,7 +220,7 @@ def _pose(
     boost = jnp.where(total < 0.999 * count, count / total, 1)
 
     column = np.arange(1 + inputs + units)
-    prior = (column > 0) * (alpha is None) * (_LOGIT_PRIOR if classify else _PRIOR)
+    prior = (column > 0) * (alpha is None) * _PRIOR
     penalised = (column > 0) & ((column <= inputs) | (alpha is not None))
     # A deviance is twice the cross-entropy.
     alpha = jnp.asarray(first.alpha if alpha is None else alpha, dtype) * boost * (1 + classify)
@@ -243,11 +238,12 @@ def _pose(
         staged=jnp.asarray(fixed, bool),
         alpha=jnp.outer(jnp.broadcast_to(alpha, (outputs,)), jnp.asarray(penalised, dtype)),
         prior=jnp.asarray(prior, dtype),
+        all_units=jnp.asarray(options.all_units, bool),
         classify=classify,
     )
     blank = np.zeros((units, inputs), dtype)
     start = Fit(Params(jnp.pad(rule, ((0, 0), (0, units))), blank, blank), blank > 0)  # type: ignore[arg-type]
-    return problem, valid, make_grid(key, problem), make_prices(problem, options.all_units), start
+    return problem, valid, make_grid(key, problem), make_prices(problem), start
 
 
 def _scale(model: Any) -> Array:
@@ -286,7 +282,7 @@ def _point(problem: Problem, fit: Fit, noise: Array, params: Any, step: Array) -
         ]
         readout = jnp.vstack([readout[: len(readout) - sum(map(len, free))], *free]).T
         moved = Fit(Params(readout, params["centers"][1], params["widths"][1]), fit.used)
-        return bumps.mean_loss(problem, *moved, noise), moved
+        return mean_loss(problem, *moved, noise), moved
 
     (value, answer), gradient = jax.value_and_grad(loss, has_aux=True)(params)
     return Point(value, gradient, answer)
@@ -310,7 +306,7 @@ def _conclude(
     def as_coef(readout: Array) -> Array:
         return (readout * scale).T.reshape(-1, *shape)
 
-    params, loss = bumps.as_minimum(problem, found, run.loss)
+    params, loss = as_minimum(problem, found, run.loss)
     readout = as_coef(params.readout)
     joint = readout[1 : 1 + inputs], readout[0] + plain.intercept * (not problem.classify)
     slopes, intercept = select(problem.staged, (plain.coef, plain.intercept), joint)
@@ -327,7 +323,7 @@ def _conclude(
         (all_finite(model), Status.NOT_FINITE),
     )
     if alpha is None and problem.classify:
-        alpha = jnp.asarray(_LOGIT_PRIOR / 2, loss.dtype)
+        alpha = jnp.asarray(_PRIOR / 2, loss.dtype)
     elif alpha is None:
         alpha = _PRIOR * jnp.square(found.noise).reshape(shape)
     size = 1 if problem.classify else jnp.square(scale).sum()

@@ -22,17 +22,16 @@ from jaxelm.models.rules.bumps import (
     Problem,
     Survey,
     errors,
-    pick,
-    refine,
     stage,
     survey,
 )
 from jaxelm.models.rules.candidates import Shapes, best_bump
+from jaxelm.models.rules.minimum import refine
 
 # The moves, in the order in which they are tried: 0 adds a bump, and k drops the kth weakest.
 # Two start from the failure before them, and so add a pair or swap a bump for a better one.
 _MOVES, _AFTER_FAILURE = (0, 0, 2, 1, 0), (1, 4)
-_MOST_REFITS = 6
+_MOST_REFITS, _MOST_GROWTH = 6, 4
 
 
 class Prices(NamedTuple):
@@ -57,11 +56,11 @@ class _Refit(NamedTuple):
     going: Array
 
 
-def make_prices(problem: Problem, all_units: Any) -> Prices:
+def make_prices(problem: Problem) -> Prices:
     """Prices that pure noise meets in a few tables of a hundred."""
     heights, inputs = len(problem.targets) - problem.classify, problem.bounds.shape[1]
     bump = jnp.log(problem.count) + 2 * heights + 2
-    prices = jnp.where(all_units, -1e6, bump), jnp.where(all_units, 4, 2 * np.log(inputs) + 8)
+    prices = select(problem.all_units, (-1e6, 4), (bump, 2 * np.log(inputs) + 8))
     return Prices(*(price.astype(bump.dtype) for price in prices))
 
 
@@ -129,6 +128,8 @@ def _review(problem: Problem, prices: Prices, before: _Refit, at: Survey) -> _Re
         exponent = matmul(used.astype(z.dtype), halves)
         switched = jnp.exp(-jnp.abs(exponent[None] + jnp.where(used[:, None], -halves, halves)))
         factors = matmul(switched, pull + mass * bump) / nonzero(matmul(switched**2, mass))
+        # A bump that has all but left the rows must not be raised without bound to reach one.
+        factors = jnp.minimum(factors, _MOST_GROWTH)
 
         def gain(change: Array) -> Array:
             after = errors(problem, at.outputs + height[:, None] * change[None], at.noise)
@@ -153,7 +154,7 @@ def _review(problem: Problem, prices: Prices, before: _Refit, at: Survey) -> _Re
     # The noise decides which rows are outliers, and so moves the minimum.
     unsettled = jnp.abs(at.noise / before.last.noise - 1) > 300 * jnp.finfo(z.dtype).eps ** 0.5
     going = (used != at.fit.used).any() | unsettled.any()
-    return pick(before.going, _Refit(at, Fit(Params(readout, *shapes), used), going), before)
+    return _pick(before.going, _Refit(at, Fit(Params(readout, *shapes), used), going), before)
 
 
 def _offer(problem: Problem, pull: Array, mass: Array) -> tuple[Array, Array]:
@@ -188,9 +189,14 @@ def _judge(problem: Problem, prices: Prices, search: _Search, trial: Survey) -> 
     better = gain / dispersion > (price(trial.fit.used) - price(best.fit.used)).sum() + 1
     better = search.going & (better | (search.failures < 0))
     failures = jnp.where(better, 0, search.failures + 1)
-    best = pick(better, trial, best)
-    start = pick((failures == np.array(_AFTER_FAILURE, np.int32)).any(), trial, best)
+    best = _pick(better, trial, best)
+    start = _pick((failures == np.array(_AFTER_FAILURE, np.int32)).any(), trial, best)
     return _Search(best, start, failures, failures < len(_MOVES))
+
+
+def _pick(flag: Array, chosen: Any, otherwise: Any) -> Any:
+    """`select`, as one branch: that compiles sooner than a `where` for each leaf."""
+    return lax.cond(flag, lambda: chosen, lambda: otherwise)
 
 
 def _gain(problem: Problem, before: Array, after: Array) -> Array:

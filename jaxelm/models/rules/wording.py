@@ -6,6 +6,10 @@ import numpy as np
 
 from jaxelm.table.encoding import Encoder
 
+# In widths from its centre, where a Gaussian is at half its height.
+HALF_HEIGHT = np.sqrt(2 * np.log(2))
+_MOST_LEVELS = 3
+
 
 def describe(found: Any) -> str:
     """The text of an `Exceptions` record that is on the host."""
@@ -46,25 +50,46 @@ def _subject(classes: tuple[str, ...] | None) -> str:
     return f", in scores of [{', '.join(classes)}]"
 
 
+def level_name(encoder: Encoder, at: int, value: float) -> str:
+    """What a feature of kind "level" or "missing" says when it is near 0, or near 1."""
+    detail = encoder.features[at].detail
+    name, levels = "missing" if detail is None else detail, _levels(encoder, at)
+    if value >= 0.5:
+        return name
+    if len(levels) == 2 and detail in levels:
+        other = levels[levels[0] == detail]
+        return "missing" if other is None else other
+    return f"not {name}"
+
+
 def _place(encoder: Encoder | None, at: int, center: float, width: float) -> str:
     if encoder is None:
         return f"x{at} is {_range(center, width)}"
     feature = encoder.features[at]
     if feature.kind in ("level", "missing"):
-        level: Any = "missing" if feature.detail is None else feature.detail
-        levels = next(column.levels for column in encoder.columns if column.name == feature.column)
-        if center < 0.5:
-            others = [other for other in levels if other != level]
-            level = others[0] if len(others) == 1 and level in levels else f"not {level}"
         elsewhere = np.exp(-0.5 / float(width) ** 2)
-        return f"{feature.column} is {level}" + f" (else × {elsewhere:.2f})" * bool(
-            elsewhere > 0.05
-        )
+        rest = f" (else × {elsewhere:.2f})" if elsewhere > 0.05 else ""
+        return f"{feature.column} is {level_name(encoder, at, center)}{rest}"
     if feature.kind in ("date", "rank"):
         steps = "days" if feature.kind == "date" else "levels"
         center = np.round(center) if width > 1 else center
         return f"{feature.column} is {encoder.in_words(at, center)} ± {_digits(width, 2)} {steps}"
-    return f"{feature} is {_range(center, width)}"
+    like = _nearest_levels(encoder, at, center, width) if at in encoder.looked_up else ""
+    return f"{feature} is {_range(center, width)}{like}"
+
+
+def _nearest_levels(encoder: Encoder, at: int, center: float, width: float) -> str:
+    """The levels whose learned values put them above half the height, the nearest first."""
+    before = sum(len(_levels(encoder, each)) for each in encoder.looked_up if each < at)
+    levels, values = _levels(encoder, at), encoder.learned.value[len(encoder.features) + before :]
+    gaps = np.abs(values[: len(levels)] - center) / width
+    near = [levels[each] or "missing" for each in np.argsort(gaps) if gaps[each] < HALF_HEIGHT]
+    more = f" and {len(near) - _MOST_LEVELS} more" if len(near) > _MOST_LEVELS else ""
+    return f" (as for {', '.join(near[:_MOST_LEVELS])}{more})" if near else ""
+
+
+def _levels(encoder: Encoder, at: int) -> tuple[str | None, ...]:
+    return next(each.levels for each in encoder.columns if each.name == encoder.features[at].column)
 
 
 def _range(center: float, width: float) -> str:
