@@ -1,6 +1,6 @@
 """Test errors and sizes of other readable models, for `benchmarks.rules`.
 
-This imports no JAX, since imodels needs an environment with scikit-learn below 1.8.
+This imports no JAX, since imodels needs an environment with six and scikit-learn below 1.8.
 """
 
 import argparse

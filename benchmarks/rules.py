@@ -16,6 +16,13 @@ from benchmarks import planted, rule_peers
 
 # A true bump is found if one exception's values on the rows have this cosine with its own.
 LEAST_COSINE = 0.7
+# For each kind of noise, the numbers of bumps that are planted in each shape of table.
+COUNTS = {
+    "gaussian": (0, *range(6), *range(6)),
+    "heavy": (0, 3),
+    "uneven": (0, 3),
+    "labels": (0, 1, 3, 5),
+}
 
 
 def judge(seed, shape, count, kind):
@@ -56,12 +63,12 @@ def judge(seed, shape, count, kind):
     return result
 
 
-def truth(seed):
-    """Each shape of table with 0 to 5 bumps, three times with Gaussian noise and once otherwise."""
+def truth(seed, kinds):
+    """A column of results for each kind of noise."""
     columns = {}
-    for kind, repeats in ("gaussian", 3), ("heavy", 1), ("uneven", 1), ("labels", 1):
-        cases = [(shape, count) for shape in planted.SHAPES for count in list(range(6)) * repeats]
-        first = 10_000 * seed + 1000 * len(columns)
+    for kind in kinds:
+        cases = [(shape, count) for shape in planted.SHAPES for count in COUNTS[kind]]
+        first = 10_000 * seed + 1000 * list(COUNTS).index(kind)
         results = [judge(first + at, *case, kind) for at, case in enumerate(cases)]
         column = columns[kind] = {"tables": str(len(cases))}
         for name in results[0]:
@@ -72,7 +79,7 @@ def truth(seed):
                 column[name] = f"{np.mean(values):.0%} of {len(values)}"
     print_row("", *columns)
     print_row(*["---"] * (1 + len(columns)))
-    for name in columns["gaussian"]:
+    for name in max(columns.values(), key=len):
         print_row(name, *(column.get(name, "") for column in columns.values()))
 
 
@@ -114,10 +121,11 @@ def print_row(*cells):
 
 
 def main():
-    parts = {"truth": lambda: truth(options.seed), "real": real, "speed": speed}
+    parts = {"truth": lambda: truth(options.seed, options.noise), "real": real, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--seed", type=int, default=1, help="draws other planted tables")
+    parser.add_argument("--noise", nargs="+", choices=COUNTS, default=COUNTS)
     options = parser.parse_args()
     for name in options.only:
         parts[name]()

@@ -16,6 +16,9 @@ out.mkdir(parents=True, exist_ok=True)
 table = pd.read_csv(DATA / "california_housing.csv")
 held_out = np.random.default_rng(0).random(len(table)) < 0.2
 value = table.pop("target") / 1000
+# Totals of rooms, people and households rise together. Exceptions on all of them would cancel.
+table = table[["longitude", "latitude", "housingMedianAge", "medianIncome"]]
+table.columns = ["longitude", "latitude", "age", "income"]
 frame, y = table[~held_out], value[~held_out]
 
 model, info = je.fit_rule(jax.random.key(0), frame, y, units=5)

@@ -325,7 +325,7 @@ def _name_inputs(ax: Axes, owner: Any, inputs: Any) -> Axes:
             axis.set_ticks([0, 1], [level_name(encoder, at, value) for value in (0, 1)])
         elif in_words:
             axis.set_major_locator(MaxNLocator(4, integer=True))
-            axis.set_major_formatter(lambda value, _, at=at: encoder.in_words(at, value))
+            axis.set_major_formatter(lambda value, _, at=at: encoder.in_words(at, value))  # type: ignore[misc]
     return ax
 
 

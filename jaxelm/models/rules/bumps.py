@@ -197,11 +197,11 @@ def objective(problem: Problem, params: Params, used: Array, noise: Array) -> Ar
     params = constrain(problem, params, used)
     bumps, outputs = evaluate(problem, params)
     deviance = matmul(errors(problem, outputs, noise).deviance, problem.weights)
-    mass, rows, core = (matmul(bumps**p, problem.weights) / problem.site_weight for p in (1, 2, 8))
+    mass, rows, top = (matmul(bumps**p, problem.weights) / problem.site_weight for p in (1, 2, 16))
     too_narrow = 100 * jax.nn.relu(1 - rows / LEAST_ROWS) ** 2
     too_wide = problem.count * jax.nn.relu(mass / (problem.count * MOST_SHARE) - 1) ** 2
     # With no row near its top, a bump's flank is a ramp, and its height and centre mean nothing.
-    hollow = 30 * jax.nn.relu(-jnp.log(core / _LEAST_TOP**8 + 1e-20)) ** 2
+    hollow = (8 + problem.count / 200) * jax.nn.relu(-jnp.log(top / _LEAST_TOP**16 + 1e-15)) ** 2
     barrier = problem.site_weight * (too_narrow + ~problem.all_units * (too_wide + hollow))
     penalty = (penalties(problem, noise) * jnp.square(params.readout)).sum()
     return deviance + penalty + jnp.where(used.any(axis=1), barrier, 0).sum()

@@ -60,8 +60,8 @@ def make_prices(problem: Problem) -> Prices:
     """Prices that pure noise meets in a few tables of a hundred."""
     heights, inputs = len(problem.targets) - problem.classify, problem.bounds.shape[1]
     bump = jnp.log(problem.count) + 2 * heights + 2
-    prices = select(problem.all_units, (-1e6, 4), (bump, 2 * np.log(inputs) + 8))
-    return Prices(*(price.astype(bump.dtype) for price in prices))
+    usual = Prices(bump, jnp.asarray(2 * np.log(inputs) + 8, bump.dtype))
+    return select(problem.all_units, Prices(*jnp.array([-1e6, 4], bump.dtype)), usual)
 
 
 def pursue(problem: Problem, grid: Shapes, prices: Prices, start: Survey) -> Survey:
