@@ -6,6 +6,7 @@ nav:
   - Tables: tables.md
   - How fit_rbf works: rbf.md
   - Rules and exceptions: rules.md
+  - Differential equations: equations.md
   - Training: training.md
   - Sweeps and gradients: sweeps.md
   - Precision and statuses: precision.md
