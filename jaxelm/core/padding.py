@@ -45,7 +45,7 @@ def pad_rows(
     count, size = row_count(rows), padded_count(rows, growth)
     size = size if most is None else max(min(size, most), count)
     weights = np.ones(count, np.float32) if weights is None else np.asarray(weights)
-    return _extended(rows, size), _extended(weights, size, filler=0)
+    return extended(rows, size), extended(weights, size, filler=0)
 
 
 def trim_rows(rows: Tree, count: int) -> Tree:
@@ -71,7 +71,7 @@ def map_rows(apply: Callable[[Any, Any], Tree], shared: Any, rows: Any, chunk: i
     blocks = []
     for start in range(0, count, size):
         block = jax.tree.map(lambda leaf, at=start: np.asarray(leaf)[at : at + size], rows)
-        blocks.append(stage(shared, _extended(block, size), row_count(block)))
+        blocks.append(stage(shared, extended(block, size), row_count(block)))
     return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)[:count]), *blocks)
 
 
@@ -84,7 +84,9 @@ def _columns(rows: Any) -> int:
     return max(np.prod(leaf.shape[1:], dtype=int) for leaf in jax.tree.leaves(rows))
 
 
-def _extended(rows: Tree, size: int, filler: Any = None) -> Tree:
+def extended(rows: Tree, size: int, filler: Any = None) -> Tree:
+    """Concrete rows, made up to `size` with the `filler` or with copies of the last."""
+
     def extend(leaf: Any) -> np.ndarray:
         leaf = np.asarray(leaf)
         if len(leaf) == size:

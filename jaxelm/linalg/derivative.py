@@ -13,11 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxelm.core.chunks import chunk_rows, sum_chunks
-from jaxelm.core.transforms import any_member
 from jaxelm.linalg.error import tolerance
+from jaxelm.linalg.iteration import invert, precondition, residual_moments
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm, thin_matmul
+from jaxelm.linalg.products import matmul, nonzero, norm
 from jaxelm.linalg.solution import Penalty, Solution
 
 # The coefficients, and the intercept of the centred problem.
@@ -59,35 +58,28 @@ def _root_jvp(
     dual = _dual(solution, problem) if may_be_unseen else None
 
     def descent(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
-        gradient, total, reach = _moments(problem, means, at, dual)
+        gradient, total, reach = residual_moments(problem, means, at, dual)
         return (gradient - diagonal[:, None] * at[0], total if intercept else -at[1]), reach
 
     def curvature(step: Array) -> Array:
         flat = problem._replace(targets=jnp.zeros_like(problem.targets) + means[1][None])
         return -jnp.vstack(descent(flat, diagonal, (step[:-1], step[-1]))[0])
 
-    def invert(_: Any, side: Array) -> Array:
-        # Iterative refinement, for as many digits as a Gram matrix cost the factor.
-        def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            return state[0] + divide(side - curvature(state[0])), state[1] * distortion
-
-        def rough(state: tuple[Array, Array]) -> Array:
-            return any_member(state[1] > tolerance(side.dtype))
-
-        distortion = jnp.where(solution.estimate.reliable, solution.estimate.distortion, 0)
-        step = divide(side)
-        return lax.while_loop(rough, refine, (step, distortion))[0] if squared else step
+    def solve(_: Any, side: Array) -> Array:
+        rough = solution.estimate.distortion > tolerance(side.dtype)
+        return invert(curvature, divide, side, rough) if squared else divide(side)
 
     def divide(side: Array) -> Array:
-        step = inverse(side[:-1])
-        step = step if inverse.span is None else step + beyond_span * inverse.unseen(side[:-1])
-        return jnp.vstack([step, side[-1] / solution.total if intercept else side[-1]])
+        step = precondition(solution, intercept, side)
+        if inverse.span is None:
+            return step
+        return step + jnp.pad(beyond_span * inverse.unseen(side[:-1]), ((0, 1), (0, 0)))
 
     side, reach = _sparse_jvp(
         lambda p: descent(p[0], p[1], unknowns, dual), primals[1], tangents[1]
     )
     # One array, because JAX cannot transpose this solve when part of its side is constant.
-    change = lax.custom_linear_solve(curvature, jnp.vstack(side), invert, symmetric=True)
+    change = lax.custom_linear_solve(curvature, jnp.vstack(side), solve, symmetric=True)
     coef, level = change[:-1], change[-1]
     if may_be_unseen:
         # The solution of least norm stays within the span of the rows, and turns with it.
@@ -95,24 +87,6 @@ def _root_jvp(
         coef = coef + jnp.where(turns, inverse.unseen(reach), 0)
         coef = coef * _first_order_only(turns, unknowns[0])
     return unknowns, (coef, level)
-
-
-def _moments(problem: Problem, means: Unknowns, at: Unknowns, dual: Any) -> Any:
-    """`HᵀWr` and `1ᵀWr` for the residuals `r` at `at`, and `HᵀWλ` with `λ` held constant."""
-
-    def term(pairs: Any, weights: Array) -> Any:
-        columns = problem.expand(pairs[0]).astype(weights.dtype).T
-        # Only a row of weight zero can be other than finite here.
-        columns = jnp.where(jnp.isfinite(columns), columns - means[0][:, None], 0)
-        residuals = (pairs[1] - means[1][None] - at[1][None]).T - thin_matmul(at[0].T, columns)
-        weighted = weights[None] * residuals
-        gradient, total = thin_matmul(weighted, columns.T).T, weighted.sum(axis=1)
-        if dual is None:
-            return gradient, total, None
-        multipliers = lax.stop_gradient(thin_matmul(dual[0].T, columns) + dual[1].T * residuals)
-        return gradient, total, thin_matmul(weights[None] * multipliers, columns.T).T
-
-    return sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width, least=256))
 
 
 def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
@@ -127,7 +101,7 @@ def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
     resolved &= (solution.alpha > 0) & (inverse.null is None or inverse.null.size == 0)
     gain = jnp.where(resolved, 1 / nonzero(solution.alpha), 0)[None]
     at = coef, jnp.zeros_like(solution.intercept)
-    gradient = _moments(lax.stop_gradient(problem), solution.means, at, None)[0]
+    gradient = residual_moments(lax.stop_gradient(problem), solution.means, at, None)[0]
     return inverse(coef - gain * gradient), gain
 
 

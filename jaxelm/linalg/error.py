@@ -84,6 +84,7 @@ def estimate_error(
     # With few units, a few roundings make the excess, which then strays far from its mean.
     margin = min(1 + 16 / units**0.5, 3)
     excess = margin * jnp.sqrt(system.roundoff * size * exposed)
+    excess *= system.compression is None  # Conjugate gradients remove it.
     return exact._replace(excess=excess, distortion=distortion + size * _concentration(images))
 
 

@@ -66,7 +66,11 @@ def choose(system: System, weights: Array | None, attempt: Attempt) -> Solution:
         last = state[0]
         scanning, narrow = last.step < scans, last.high - last.low <= 1
         middle = (last.low + last.high) / 2
-        middle = jnp.where(narrow, middle, jnp.floor(middle))
+        final = middle
+        if system.compression is not None:
+            relief = _relief(system.compression, state[1], 10 ** (middle / per_decade))
+            final -= jnp.floor(per_decade * jnp.log10(relief))
+        middle = jnp.where(narrow, final, jnp.floor(middle))
         point = jnp.where(scanning, top - (scans - last.step) * stride, middle)
         solution, score, too_low = read(point)
 
@@ -88,6 +92,17 @@ def choose(system: System, weights: Array | None, attempt: Attempt) -> Solution:
     end, solution = lax.while_loop(lambda state: ~state[0].done, advance, (start, blank))
     # A better summary could allow a lower penalty.
     return solution._replace(improvable=solution.improvable | (end.low_hidden & solution.finite))
+
+
+def _relief(compression: Array, near: Solution, alpha: Array) -> Array:
+    """How many times too large a sketch's best penalty is for the rows, as precision allows.
+
+    Mixing rows multiplies their noise's variance, and so the best penalty, by `compression`. More
+    rows also resolve finer detail, which the further root allows for.
+    """
+    floor, _, distortion, _ = near.estimate
+    room = jnp.minimum((tolerance(floor.dtype) / 2 / floor.max()) ** 2, 0.08 / distortion)
+    return jnp.fmax(jnp.minimum(compression**1.5, room * alpha / near.alpha), 1)
 
 
 def _decades(lengths: Array, weights: Array | None) -> tuple[Array, Array]:

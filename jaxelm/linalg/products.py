@@ -1,14 +1,13 @@
 """Matrix products, norms and QR at full precision."""
 
 import functools
-import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_SPLIT_UNIT = 64
+_PIECES_FROM = (1, 96, 200, 800, 1600, 3200)
 _TINY = 8
 
 
@@ -24,30 +23,22 @@ def thin_matmul(few: Array, large: Array) -> Array:
     return matmul(jnp.pad(few, ((0, 1), (0, 0))), large)[:1]
 
 
-def gram_blocks(first: Array, rest: Array | None = None) -> Any:
-    """The lower half of the Gram matrix of `[first; rest]`: XLA has no symmetric product.
+def gram_blocks(*parts: Array) -> list[list[Array]]:
+    """The lower half of the Gram matrix of stacked parts: XLA has no symmetric product.
 
     A part holds one column of the data in each row, which makes every block contiguous.
     """
-    if rest is None or not len(rest):
-        # More halving saves more of the work, but smaller products run slower.
-        return _halved(first, round(math.log(max(len(first) / _SPLIT_UNIT, 1), 4)))
-    return gram_blocks(first), _block(rest, first), gram_blocks(rest)
+    # More pieces save more of the work, but smaller products run slower.
+    counts = [sum(len(part) >= least for least in _PIECES_FROM) for part in parts]
+    pieces = [
+        p for part, n in zip(parts, counts, strict=True) if n for p in jnp.array_split(part, n)
+    ]
+    return [[_block(a, b) for b in pieces[: index + 1]] for index, a in enumerate(pieces)]
 
 
-def join_gram(blocks: Any) -> Array:
+def join_gram(blocks: list[list[Array]]) -> Array:
     """The symmetric matrix that `gram_blocks` gave half of."""
-    if not isinstance(blocks, tuple):
-        return blocks
-    top, corner, bottom = blocks
-    return jnp.block([[join_gram(top), corner.T], [corner, join_gram(bottom)]])
-
-
-def _halved(part: Array, times: int) -> Any:
-    if times == 0:
-        return _block(part, part)
-    top, bottom = jnp.array_split(part, 2)
-    return _halved(top, times - 1), _block(bottom, top), _halved(bottom, times - 1)
+    return jnp.block([row + [low[i].T for low in blocks[i + 1 :]] for i, row in enumerate(blocks)])
 
 
 def _block(a: Array, b: Array) -> Array:
@@ -71,6 +62,14 @@ def probes(length: int, dtype: Any, count: int = 8) -> Any:
         return np.eye(length, dtype=dtype)
     directions = np.linalg.qr(np.random.default_rng(0).standard_normal((length, count)))[0]
     return (directions * np.sqrt(length / count)).astype(dtype)
+
+
+def scramble(index: Any, dtype: Any) -> Any:
+    """A hash of each index in ±[0.5, 1.5]. With signs alone, two equal rows could cancel."""
+    for multiplier in (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D):
+        index = (index ^ (index >> 15)) * np.uint32(multiplier) + np.uint32(1)
+    uniform = (index >> 8).astype(dtype) / 2**23 - 1
+    return uniform + 0.5 - (uniform < 0).astype(dtype)
 
 
 def norm(a: Array, axis: int | None = None) -> Array:

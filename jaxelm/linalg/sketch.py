@@ -7,6 +7,7 @@ short, and its Gram matrix keeps the detail. Passes that repeat this with a whol
 shifted Cholesky QR (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa, 2020).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +16,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxelm.core.blocks import sum_blocks
 from jaxelm.core.chunks import MOST_TERMS, chunk_rows, per_lane, sum_chunks
 from jaxelm.core.sharding import device_count
 from jaxelm.core.stages import compiled
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm
+from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm, scramble
 from jaxelm.linalg.summary import Summary, tally_weights
 
 _SKETCH_ROWS = 1024
 _FLOOR_IN_EPS = 32
-_NARROW, _PRODUCT_ROWS = 128, 2048
+_NARROW, _PRODUCT_ROWS, _BLOCK_CHUNKS = 128, 2048, 4
 
 
 @compiled()
@@ -113,12 +115,15 @@ def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summa
     """One pass: the Gram matrix of `Z / scale` preconditioned by `factor`, as a summary."""
     # A product loses digits with its length, so a narrow matrix gets no longer chunks.
     size = chunk_rows(max(problem.width, _NARROW), least=_PRODUCT_ROWS)
-    blocks, tally = _gram_pass(problem, shift, scale, factor, size)
+    stage, shared = functools.partial(_gram_pass, size=size), (problem.expand, shift, scale, factor)
+    blocks, tally = sum_blocks(stage, shared, problem.pairs, problem.weights, _BLOCK_CHUNKS * size)
     return _from_gram(blocks, tally, shift, scale, factor, size, problem.targets.shape[1])
 
 
 @compiled("size")
-def _gram_pass(problem: Problem, shift: Array, scale: Any, factor: Any, size: int) -> Any:
+def _gram_pass(shared: Any, pairs: Any, weights: Array, size: int) -> Any:
+    expand, shift, scale, factor = shared
+    problem = Problem(expand, pairs[0], pairs[1], weights)
     whiten = None if factor is None else _whitener(scale, factor)
 
     def term(pairs: Any, weights: Array) -> Any:
@@ -190,7 +195,7 @@ def _sketch(problem: Problem, size: int, sample: bool) -> Array:
     """A sum of chunks, each row times a random factor: few rows with much the same moments."""
 
     def term(chunk: Any, weights: Array) -> Array:
-        pairs, factors = chunk[0], jnp.sqrt(weights) * _scramble(chunk[1], weights.dtype)
+        pairs, factors = chunk[0], jnp.sqrt(weights) * scramble(chunk[1], weights.dtype)
         if len(weights) > size:
             # The largest of every `size`th row, which passes over padding and light rows.
             groups = jnp.pad(jnp.abs(factors), (0, -len(factors) % size)).reshape(-1, size)
@@ -206,14 +211,6 @@ def _sketch(problem: Problem, size: int, sample: bool) -> Array:
     index = jnp.arange(len(problem.weights), dtype=jnp.uint32)
     rows = len(index) if sample else size
     return sum_chunks(term, (problem.pairs, index), problem.weights, rows, skip=True)
-
-
-def _scramble(index: Array, dtype: Any) -> Array:
-    """A hash of each index in ±[0.5, 1.5]. With signs alone, two equal rows could cancel."""
-    for multiplier in (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D):
-        index = (index ^ (index >> 15)) * jnp.uint32(multiplier) + jnp.uint32(1)
-    uniform = (index >> 8).astype(dtype) / 2**23 - 1
-    return uniform + jnp.where(uniform < 0, -0.5, 0.5).astype(dtype)
 
 
 def _shifted_cholesky(gram: Array, roundoff: Any) -> tuple[Array, Array]:

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jaxelm.core.padding import COARSE, DOUBLING, FINE, pad_rows
 from jaxelm.core.stages import compiled, is_plain, repeat, staged, when
-from jaxelm.core.transforms import cast
-from jaxelm.linalg import sketch
+from jaxelm.core.transforms import cast, select
+from jaxelm.linalg import iteration, sketch
 from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.factor import factorise
 from jaxelm.linalg.penalty import choose
@@ -35,14 +35,14 @@ def solve(problem: Problem, penalty: Penalty, intercept: bool, method: str = "au
     `coef`, `intercept` and a given `alpha` carry derivatives; all else is held constant.
     """
     route = choose_route(problem, method, penalty)
-    if is_plain(problem, penalty):
-        growth = {"span": FINE, "qr": DOUBLING, "squared": DOUBLING}.get(route, COARSE)
-        most = problem.units if route == "span" else None
-        pairs, weights = pad_rows(problem.pairs, problem.weights, growth, most)
-        problem = Problem(problem.expand, *pairs, weights)
     penalty = cast(penalty, problem.targets.dtype)
-    run = _solve if penalty.alpha is None or penalty.alpha.ndim == 0 else _solve_for_each_output
-    return run(problem, penalty, intercept, route, method == "svd")
+    shared = penalty.alpha is None or penalty.alpha.ndim == 0
+    if (method, route, shared) == ("auto", "sketch", True):
+        compression = iteration.best_compression(problem)
+        if compression > 1:
+            return _solve_iteratively(problem, penalty, intercept, compression)
+    run = _solve if shared else _solve_for_each_output
+    return run(_padded(problem, route), penalty, intercept, route, method == "svd")
 
 
 def choose_route(problem: Problem, method: str, penalty: Penalty | None = None) -> str:
@@ -118,6 +118,35 @@ def _is_wide(rows: int, units: int, penalty: Penalty) -> bool:
     return rows < units and penalty.weights is None
 
 
+def _padded(problem: Problem, route: str) -> Problem:
+    if not is_plain(problem):
+        return problem
+    growth = {"span": FINE, "qr": DOUBLING, "squared": DOUBLING}.get(route, COARSE)
+    most = problem.units if route == "span" else None
+    pairs, weights = pad_rows(problem.pairs, problem.weights, growth, most)
+    return Problem(problem.expand, *pairs, weights)
+
+
+@staged("intercept", "compression")
+def _solve_iteratively(
+    problem: Problem, penalty: Penalty, intercept: bool, compression: int
+) -> Solution:
+    plain, given = is_plain(problem, penalty), (problem, penalty)
+    problem, penalty = given if plain else lax.stop_gradient(given)
+    mixed = _padded(iteration.compressed(problem, compression), "sketch")
+    summary = sketch.by_sketch(mixed, sample=True)._replace(compression=float(compression))
+    rough = solve_summary(summary, problem.targets.shape[1], penalty, intercept)
+    problem = _padded(problem, "sketch")
+    quick = _with_room_for_rank(iteration.correct(rough, problem, penalty, intercept), penalty)
+
+    def by_whole_passes() -> Solution:
+        whole = _solve(problem, penalty, intercept, "sketch", False)
+        return whole if plain else select(quick.improvable, whole, quick)
+
+    solution = when(quick.improvable, by_whole_passes, quick)
+    return solution if plain else differentiable(solution, *given, intercept, squared=True)
+
+
 @staged("intercept", "route", "svd")
 def _solve(problem: Problem, penalty: Penalty, intercept: bool, route: str, svd: bool) -> Solution:
     plain, given = is_plain(problem, penalty), (problem, penalty)
@@ -156,13 +185,17 @@ def _improve(
         return better, solve_from(better)
 
     def improved() -> Solution:
-        state = sketch.completed(summary), first
+        state = sketch.completed(summary), _with_room_for_rank(first, penalty)
         return repeat(again, state, lambda state: state[1].improvable, _MOST_PASSES)[1]
 
-    # Both sides of a traced branch need one form.
-    if not is_plain(first) and (penalty.alpha is not None or penalty.weights is not None):
-        first = first._replace(inverse=with_null_space(first.inverse))
-    return when(first.improvable, improved, first)
+    return when(first.improvable, improved, _with_room_for_rank(first, penalty))
+
+
+def _with_room_for_rank(solution: Solution, penalty: Penalty) -> Solution:
+    """Both sides of a traced branch need one form."""
+    if is_plain(solution) or (penalty.alpha is None and penalty.weights is None):
+        return solution
+    return solution._replace(inverse=with_null_space(solution.inverse))
 
 
 @compiled("outputs", "intercept", "rank", cold=True)

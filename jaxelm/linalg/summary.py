@@ -46,6 +46,7 @@ class Summary(NamedTuple):
         tally: the total weight, and the numbers of positive and of fractional weights.
         folds: how many times `rows` was rounded as it took in more data.
         span: the coordinates of all this, if the problem is wide.
+        compression: how many rows were mixed into each, if the summary is only to precondition.
     """
 
     shift: Array
@@ -57,6 +58,7 @@ class Summary(NamedTuple):
     tally: Array
     folds: Array
     span: Span | None = None
+    compression: Any = None
 
 
 def exact_summary(shift: Array, triangle: Array, tally: Array, folds: Any = 1) -> Summary:

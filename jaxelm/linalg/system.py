@@ -14,8 +14,8 @@ class System(NamedTuple):
     """A summary with its intercept eliminated, and each column divided by its length.
 
     Attributes:
-        rows, gram, spread, perturbation, roundoff, folds, span: as in `Summary`, over units and
-            then outputs.
+        rows, gram, spread, perturbation, roundoff, folds, span, compression: as in `Summary`, over
+            units and then outputs.
         mean: what centred each column; zero without an intercept.
         scale: what each column was divided by.
         size: each unit's length as the basis gave it, against which it was rounded.
@@ -32,6 +32,7 @@ class System(NamedTuple):
     roundoff: Array
     folds: Array
     span: Span | None
+    compression: Array | None
     mean: Array
     scale: Array
     size: Array
@@ -96,6 +97,7 @@ def prepare(summary: Summary, outputs: int, intercept: bool) -> System:
         scale=scale,
         size=size / scale[:units],
         span=span,
+        compression=summary.compression,
         observations=observations,
         spare=observations - intercept,
         total=weight,
