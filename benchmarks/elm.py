@@ -4,6 +4,7 @@ import functools
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
@@ -142,6 +143,50 @@ def many_small_fits(rows, units, members=100, alpha=0.1):
         yield Result(work, size, name, ours.seconds, peer.seconds, ours.first, *errors)
 
 
+def wide_fit(rows, units, batch=2**15):
+    """The default fit beside NumPy, which is told the penalty, and a stream beside that fit."""
+    (x, y), (x_test, y_test) = sample(rows), sample(5000, seed=1)
+    model, info = je.fit_elm(KEY, x, y, units=units)
+    # The plain normal equations need a larger penalty than ours.
+    alpha, (w, b) = max(float(info.alpha), 1e-7 * rows * units), layer(model.basis)
+    state = je.stream.init(model.basis, x, y)
+    ours, peer, stream = take_turns(
+        lambda: je.fit_elm(KEY, x, y, units=units),
+        lambda: fit_numpy(x, y, w, b, alpha),
+        lambda: je.stream.update(state, x[:batch], y[:batch]),
+        repeats=1,
+    )
+    errors = rmse(je.predict(model, x_test), y_test), rmse(peer.value(x_test), y_test)
+    size, name = f"{rows:,} × {units}", "NumPy and syrk, float32"
+    yield Result("wide ELM fit", size, name, ours.seconds, peer.seconds, ours.first, *errors)
+    each = stream.seconds / batch, ours.seconds / rows
+    yield Result("stream.update, each row", size, "our fit", *each, stream.first)
+
+
+def grid(rows, units):
+    """A sweep of 4 keys, 4 scales and 6 penalties, beside Gram and Cholesky written by hand."""
+    (x, y), (x_test, y_test) = sample(rows), sample(5000, seed=1)
+    seeds, scales, alphas = np.meshgrid(range(4), [0.5, 1, 1.5, 2], np.geomspace(0.1, 10, 6))
+    keys = jax.random.split(KEY, 4)[seeds.ravel()]
+    members = keys, np.float32(scales.ravel()), np.float32(alphas.ravel())
+
+    def with_jaxelm(key, scale, alpha, x, y):
+        return je.fit_elm(key, x, y, units=units, scale=scale, alpha=alpha)
+
+    def by_hand(key, scale, alpha, x, y):
+        w = scale * jax.random.normal(key, (INPUTS + 1, units)) / INPUTS**0.5
+        hidden = jnp.tanh((x - x.mean(axis=0)) / x.std(axis=0) @ w[1:] + w[0])
+        factor = jax.scipy.linalg.cho_factor(hidden.T @ hidden + alpha * jnp.eye(units))
+        return jax.scipy.linalg.cho_solve(factor, hidden.T @ y)
+
+    sweeps = (jax.jit(jax.vmap(f, (0, 0, 0, None, None))) for f in (with_jaxelm, by_hand))
+    ours, peer = take_turns(*(functools.partial(sweep, *members, x, y) for sweep in sweeps))
+    assert ours.value[1].ok.all()
+    error = rmse(jax.vmap(je.predict, (0, None))(ours.value[0], x_test).mean(axis=0), y_test)
+    times = ours.seconds, peer.seconds, ours.first
+    return Result("vmap of 96 ELMs", f"{rows:,} × {units}", "JAX by hand", *times, error)
+
+
 def prediction(units, rows=1_000_000, chunk=512):
     x, y = sample(rows)
     model, _ = je.fit_elm(KEY, x[:2000], y[:2000], units=units, alpha=1.0, method="cholesky")
@@ -177,5 +222,9 @@ def run():
         yield fastest_fit(*size)
     for size in [(200, 20), (1000, 64)]:
         yield from many_small_fits(*size)
+    for size in [(1000, 64), (4000, 128), (10_000, 256)]:
+        yield grid(*size)
+    for rows in (50_000, 200_000):
+        yield from wide_fit(rows, 4096)
     for units in (128, 512):
         yield from prediction(units)

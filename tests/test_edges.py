@@ -135,3 +135,15 @@ def test_a_buffer_may_be_reused_as_soon_as_a_call_returns(rng):
     found = je.predict(model, x)
     x[:] = np.nan
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_sweep_whose_triangular_solves_could_run_side_by_side_ends(key, rng):
+    x, keys = np.float32(rng.normal(size=(1000, 8))), jax.random.split(key, 100)
+
+    def fit(key):
+        return je.fit_elm(key, x, x[:, 0] ** 2, units=64, alpha=1.0, method="cholesky")
+
+    sweep = jax.jit(jax.vmap(fit))
+    models, infos = [jax.block_until_ready(sweep(keys)) for _ in range(10)][-1]
+    assert infos.ok.all()
+    np.testing.assert_allclose(models.coef[77], fit(keys[77])[0].coef, atol=5e-3)

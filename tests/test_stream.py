@@ -13,6 +13,8 @@ from jax import lax
 
 import jaxelm as je
 from jaxelm import stream
+from jaxelm.linalg import moments
+from tests import references
 
 ROWS, UNITS, ALPHA = 6000, 24, 1e-3
 
@@ -284,3 +286,15 @@ def test_misuse():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("rank", [50, 20])
+def test_a_wide_triangle_takes_in_rows_panel_by_panel(rng, monkeypatch, rank):
+    monkeypatch.setattr(moments, "_PANEL", 16)
+    rows = references.conditioned(rng, 200, 50, 1e3, rank)
+    rows[:, 3] = 0
+    top = np.linalg.qr(rows[:80], mode="r")
+    found = np.float64(jax.jit(moments._by_panels)(top, rows[80:].T))
+    assert not np.tril(found, -1).any()
+    np.testing.assert_allclose(*np.linalg.svdvals([found, np.linalg.qr(rows, "r")]), atol=3e-7)
+    assert references.distance(found.T @ found, rows.T @ rows) < 1e-6

@@ -21,7 +21,7 @@ from jaxelm.core.sharding import device_count
 
 Total = TypeVar("Total")
 
-_CACHED_ELEMENTS = 2**18
+_CACHED_ELEMENTS, _GROUP_ELEMENTS = 2**18, 2**20
 _ACCELERATOR_ELEMENTS = 2**26
 # Longer sums are summed in groups: the roundings of many like terms all go the same way.
 MOST_TERMS = 64
@@ -93,6 +93,30 @@ def map_chunks(
     if lanes == 1:
         return _map(apply, rows, size, wanted)
     return _unsplit(jax.vmap(lambda own: _map(apply, own, size))(_split(rows, lanes)), count)
+
+
+def few_members_at_once(work: Callable[..., Total], elements: float) -> Callable[..., Total]:
+    """`work`, which holds so many `elements`, mapped by a `vmap` in groups that fit in the cache.
+
+    It has no reverse derivative.
+    """
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+        return work
+    grouped = jax.custom_batching.custom_vmap(work)
+
+    @grouped.def_vmap
+    def in_groups(size: int, batched: Any, *arguments: Any) -> tuple[Total, Any]:
+        most = max(int(_GROUP_ELEMENTS / elements), 1)
+        group = max(count for count in range(1, most + 1) if size % count == 0)
+
+        def member(index: Array) -> Total:
+            own = jax.tree.map(lambda a, b: _pick(a, index) if b else a, arguments, tuple(batched))
+            return (work if group > 1 else grouped)(*own)
+
+        results = lax.map(member, jnp.arange(size), batch_size=group if group > 1 else None)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return grouped
 
 
 def take_rows(rows: Total, picks: Array) -> Total:

@@ -1,11 +1,15 @@
 """Step 2: a triangular factor of the system with one penalty."""
 
+import functools
+import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxelm.core.chunks import few_members_at_once
 from jaxelm.linalg.products import matmul, probes, triangulate
 from jaxelm.linalg.system import System
 
@@ -42,10 +46,10 @@ class Triangular(NamedTuple):
     null: NullSpace | None = None
 
     def solve(self, values: Array) -> Array:
-        return solve_triangular(self.triangle, values)
+        return _substitute(self.triangle, values, "N")
 
     def solve_transposed(self, values: Array) -> Array:
-        return solve_triangular(self.triangle, values, trans="T")
+        return _substitute(self.triangle, values, "T")
 
     def coefficients(self, system: System) -> Array:
         """The solution of least norm."""
@@ -69,6 +73,14 @@ class Triangular(NamedTuple):
     def defect(self) -> tuple[float, float]:
         """The distortion of `RᵀR` and the error in the fit, beyond those of a stable factor."""
         return 0.0, 0.0
+
+
+def _substitute(triangle: Array, values: Array, trans: str) -> Array:
+    solve = functools.partial(solve_triangular, trans=trans)
+    if jax.__version_info__ < (0, 12):
+        # Two batched LAPACK calls that run side by side can each wait for the other's thread.
+        return few_members_at_once(solve, math.inf)(triangle, values)
+    return solve(triangle, values)
 
 
 def factorise(system: System, roots: Array) -> Triangular:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.problem import Problem
@@ -12,6 +13,9 @@ from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, triangulate
 from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import solve_summary
 from jaxelm.linalg.summary import exact_summary
+
+# Below this width, panels take longer to compile than they save.
+_WIDE, _PANEL = 2000, 256
 
 
 class Moments(NamedTuple):
@@ -77,7 +81,28 @@ class Moments(NamedTuple):
 
 @jax.custom_jvp
 def _factor(top: Array, bottom: Array) -> Array:
-    return triangulate(top, bottom)
+    """The triangular factor of a triangle above more rows."""
+    return triangulate(top, bottom) if len(top) < _WIDE else _by_panels(top, bottom.T)
+
+
+def _by_panels(top: Array, columns: Array) -> Array:
+    """Householder QR in wider panels than LAPACK's, and so at the speed of matrix products.
+
+    A panel's reflections act together, in the UT transform (Joffrain and others, 2006).
+    """
+    finished, width = [], len(top)
+    while len(top):
+        size = min(max(_PANEL, width // 16), len(top))
+        panel, rest = jnp.split(columns, [size])
+        raw, tau = jnp.linalg.qr(jnp.vstack([top[:size, :size], panel.T]), mode="raw")
+        corner, vectors = jnp.split(raw, [size], axis=1)
+        overlaps = matmul(vectors, vectors.T) * tau[None]
+        along = tau[:, None] * (top[:size, size:] + matmul(vectors, rest.T))
+        along = solve_triangular(overlaps, along, trans="T", unit_diagonal=True)
+        rows = jnp.hstack([jnp.triu(corner.T), top[:size, size:] - along])
+        finished.append(jnp.pad(rows, ((0, 0), (width - len(top), 0))))
+        top, columns = top[size:, size:], rest - matmul(along.T, vectors)
+    return jnp.vstack(finished)
 
 
 @_factor.defjvp

@@ -17,9 +17,9 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxelm.core.blocks import sum_blocks
-from jaxelm.core.chunks import MOST_TERMS, chunk_rows, per_lane, sum_chunks
+from jaxelm.core.chunks import MOST_TERMS, chunk_rows, few_members_at_once, per_lane, sum_chunks
 from jaxelm.core.sharding import device_count
-from jaxelm.core.stages import compiled
+from jaxelm.core.stages import compiled, is_plain
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm, scramble
 from jaxelm.linalg.summary import Summary, tally_weights
@@ -116,6 +116,8 @@ def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summa
     # A product loses digits with its length, so a narrow matrix gets no longer chunks.
     size = chunk_rows(max(problem.width, _NARROW), least=_PRODUCT_ROWS)
     stage, shared = functools.partial(_gram_pass, size=size), (problem.expand, shift, scale, factor)
+    if not is_plain(shared, problem):
+        stage = few_members_at_once(stage, min(size, len(problem.weights)) * problem.width)
     blocks, tally = sum_blocks(stage, shared, problem.pairs, problem.weights, _BLOCK_CHUNKS * size)
     return _from_gram(blocks, tally, shift, scale, factor, size, problem.targets.shape[1])
 
