@@ -12,7 +12,7 @@ from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.padding import pad_rows
-from jaxelm.core.stages import compiled
+from jaxelm.core.stages import compiled, staged
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
 from jaxelm.geometry.distances import gaussian_sums, squared_distances
@@ -138,8 +138,8 @@ def radial_at(
 
     Args:
         centers: `(units, inputs)`, or `(units,)` for one input.
-        width: positive; one number, `(units,)`, `(1, inputs)` or `(units, inputs)`.
-            Training keeps shared widths shared.
+        width: positive; one number, `(units,)`, `(1, inputs)` or `(units, inputs)`. So a vector
+            is one for each unit, unlike in `interpolate`. Training keeps shared widths shared.
         kernel: one of the names above, or an elementwise function of `r`.
         normalize: divide each row of features by its sum.
     """
@@ -154,7 +154,7 @@ def radial_at(
     return _at_centers(centers, width, kernel=kernel, normalize=normalize)
 
 
-@compiled("units", "kernel", "width_per", "normalize", "standardize", "warp")
+@staged("units", "kernel", "width_per", "normalize", "standardize", "warp")
 def _on_clusters(
     key: Array,
     x: Inputs,
@@ -167,6 +167,13 @@ def _on_clusters(
     standardize: bool,
     warp: bool,
 ) -> Radial:
+    scaler, z, shares, width = _coordinates(x, weights, width, standardize, warp)
+    centers = find_centers(key, z, shares, units)
+    return _with_widths(scaler, z, shares, centers, width, kernel, width_per, normalize)
+
+
+@compiled("standardize", "warp")
+def _coordinates(x: Inputs, weights: Any, width: Any, standardize: bool, warp: bool) -> Any:
     x, width = cast((x, width), float_type(x))
     shares = row_shares(x, weights)
     if warp:
@@ -174,12 +181,24 @@ def _on_clusters(
     else:
         scaler = fit_scaler(x, weights) if standardize else isotropic_scaler(x, weights)
         width = width if width is None or standardize else width / scaler.scale[0]
-    z = jnp.where(shares[:, None] > 0, scaler(x), 0)
-    centers = find_centers(key, z, shares, units)
+    return scaler, jnp.where(shares[:, None] > 0, scaler(x), 0), shares, width
+
+
+@compiled("kernel", "width_per", "normalize")
+def _with_widths(
+    scaler: Scaler,
+    z: Array,
+    shares: Array,
+    centers: Array,
+    width: Array | None,
+    kernel: Kernel,
+    width_per: str,
+    normalize: bool,
+) -> Radial:
     if width is None:
         log_widths = _natural_log_widths(z, shares, centers)
     else:
-        log_widths = jnp.full((units, 1), jnp.log(width))
+        log_widths = jnp.full((len(centers), 1), jnp.log(width))
     if width_per == "network":
         log_widths = log_widths.mean(keepdims=True)
     elif width_per == "input":

@@ -1,5 +1,6 @@
 """Weighted k-means, which places radial units."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.padding import pad_rows, trim_rows
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
+from jaxelm.core.stages import compiled, is_plain, repeat, staged
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless, select
 from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero
 
@@ -72,15 +73,26 @@ def kmeans(
     return found._replace(labels=trim_rows(found.labels, rows))
 
 
-@compiled("clusters")
+@staged("clusters")
 def _kmeans(
     key: Array, x: Inputs, weights: Array | None, starts: Inputs | None, steps: int, clusters: int
 ) -> Clusters:
+    scaler, z, shares, starts = _centred(x, weights, starts)
+    centers = find_centers(key, z, shares, clusters, starts, steps)
+    return _in_given_units(scaler, z, shares, weights, starts, centers)
+
+
+@compiled()
+def _centred(x: Inputs, weights: Array | None, starts: Inputs | None) -> Any:
     x, starts = cast((x, starts), float_type(x))
-    shares = row_shares(x, weights)
     scaler = isotropic_scaler(x, weights)
-    z = scaler(x)
-    centers = find_centers(key, z, shares, clusters, starts and scaler(starts), steps)
+    return scaler, scaler(x), row_shares(x, weights), starts and scaler(starts)
+
+
+@compiled()
+def _in_given_units(
+    scaler: Scaler, z: Array, shares: Array, weights: Array | None, starts: Any, centers: Array
+) -> Clusters:
     labels = nearest(z, centers)[0]
     gaps = jnp.where(shares[:, None] > 0, z - centers[labels], 0)
     squares = jnp.square(gaps).sum(axis=1)
@@ -106,27 +118,36 @@ def find_centers(
     key: Array, z: Array, shares: Array, count: int, starts: Array | None = None, steps: int = STEPS
 ) -> Array:
     """The k-means centres of centred rows. Derivatives hold each row's cluster fixed."""
+    z, state = _start(key, z, shares, starts, count)
+    fixed = (z, shares) if is_plain(z, shares) else lax.stop_gradient((z, shares))
+    state = repeat(functools.partial(_improve, *fixed), state, lambda now: now.moving, steps)
+    return _means(z, shares, state.labels, state.centers)[0]
+
+
+class _Lloyd(NamedTuple):
+    centers: Array
+    labels: Array
+    tolerance: Array
+    moving: Array
+
+
+@compiled("count")
+def _start(key: Array, z: Array, shares: Array, starts: Any, count: int) -> tuple[Array, _Lloyd]:
     # Rows of weight zero become copies of a real row, so no choice among rows can go wrong.
-    z = jnp.where(shares[:, None] > 0, z, take_rows(z, shares.argmax())[None])
-    live = z, shares
-    z, shares, starts = lax.stop_gradient((z, shares, starts))
-    tolerance = _TOLERANCE * matmul(shares, z * z).mean()
-
-    def unsettled(state: tuple[Any, ...]) -> Array:
-        _, _, movement, step = state
-        return (movement > tolerance) & (step < steps)
-
-    def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        before, _, _, step = state
-        labels, squares = nearest(z, before)
-        centers, mass = _means(z, shares, labels, before)
-        centers = _fill_empty(z, squares, centers, mass == 0)
-        return centers, labels, jnp.square(centers - before).sum(), step + 1
-
+    live = jnp.where(shares[:, None] > 0, z, take_rows(z, shares.argmax())[None])
+    z, shares, starts = lax.stop_gradient((live, shares, starts))
     starts = _spread_starts(key, z, shares, count) if starts is None else starts
-    state = starts, jnp.zeros(len(z), jnp.int32), jnp.array(jnp.inf, z.dtype), 0
-    centers, labels, _, _ = lax.while_loop(unsettled, improve, state)
-    return _means(*live, labels, centers)[0]
+    tolerance = _TOLERANCE * matmul(shares, z * z).mean()
+    return live, _Lloyd(starts, jnp.zeros(len(z), jnp.int32), tolerance, tolerance >= 0)
+
+
+@compiled()
+def _improve(z: Array, shares: Array, last: _Lloyd) -> _Lloyd:
+    labels, squares = nearest(z, last.centers)
+    centers, mass = _means(z, shares, labels, last.centers)
+    centers = _fill_empty(z, squares, centers, mass == 0)
+    moving = jnp.square(centers - last.centers).sum() > last.tolerance
+    return select(last.moving, _Lloyd(centers, labels, last.tolerance, moving), last)
 
 
 def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
@@ -144,6 +165,7 @@ def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
     return map_chunks(search, z, chunk_rows(len(centers)))
 
 
+@compiled()
 def _means(z: Array, shares: Array, labels: Array, otherwise: Array) -> tuple[Array, Array]:
     """Each cluster's mean, or its row of `otherwise` if it is empty, and its share of the rows."""
     # Summing the gaps, which are small, keeps a long sum accurate.

@@ -2,16 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxelm.core.blocks import blocks_of
 from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks
-from jaxelm.core.stages import compiled
+from jaxelm.core.stages import compiled, is_plain
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, triangulate
 
 _QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
-_MOST_FOLDS = 128
+_MOST_FOLDS, _LONG_WORK = 128, 2**34
 
 
 class Span(NamedTuple):
@@ -72,11 +74,27 @@ def tally_weights(weights: Array) -> Array:
     return jnp.stack([weights, weights > 0, weights % 1 != 0], dtype=weights.dtype).sum(axis=1)
 
 
-@compiled("centre")
 def by_qr(problem: Problem, centre: bool) -> Summary:
     """A summary by Householder QR, chunk after chunk: always stable, and slow when large."""
+    width = problem.width
+    # Each fold rounds the triangle again, and those errors add up.
+    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, len(problem.weights) // _MOST_FOLDS)
+    if len(problem.weights) * width**2 < _LONG_WORK or not is_plain(problem):
+        return _fold_rows(problem, None, None, centre, size)
+    # From Python, Ctrl-C is heard between the chunks.
+    shift = column_means(problem) if centre else None
+    summary: Any = None
+    for pairs, weights in blocks_of(problem.pairs, problem.weights, size):
+        block = Problem(problem.expand, pairs[0], pairs[1], weights)
+        summary = jax.block_until_ready(_fold_rows(block, shift, summary, centre, size))
+    return summary
+
+
+@compiled("centre", "size")
+def _fold_rows(problem: Problem, shift: Any, earlier: Any, centre: bool, size: int) -> Summary:
     width, dtype = problem.width, problem.targets.dtype
-    shift = column_means(problem) if centre else jnp.zeros(width - 1, dtype)
+    if shift is None:
+        shift = column_means(problem) if centre else jnp.zeros(width - 1, dtype)
 
     def absorb(total: tuple[Array, Array], pairs: Any, weights: Array) -> tuple[Array, Array]:
         columns = problem.columns(pairs, jnp.sqrt(weights), shift)
@@ -86,13 +104,13 @@ def by_qr(problem: Problem, centre: bool) -> Summary:
     def merge(a: Any, b: Any) -> tuple[Array, Array]:
         return triangulate(a[0], b[0]), a[1] + b[1]
 
-    # Each fold rounds the triangle again, and those errors add up.
-    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, len(problem.weights) // _MOST_FOLDS)
     start = jnp.zeros((width, width), dtype), jnp.zeros((), dtype)
+    start, tally = ((earlier.rows, earlier.folds), earlier.tally) if earlier else (start, 0)
     triangle, folds = fold_chunks(absorb, start, problem.pairs, problem.weights, size, merge, True)
-    return exact_summary(shift, triangle, tally_weights(problem.weights), folds)
+    return exact_summary(shift, triangle, tally + tally_weights(problem.weights), folds)
 
 
+@compiled()
 def column_means(problem: Problem) -> Array:
     """The weighted means of `[matrix, targets]`."""
 

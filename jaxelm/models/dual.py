@@ -3,16 +3,19 @@
 `s` holds each row's sign, `v` its vote, and `K` is a kernel matrix with ones on its diagonal.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxelm.core.stages import compiled, repeat
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.saddle import solve_saddle
 
-_ROUNDS = 3
+_ROUNDS, _BURST_WORK = 3, 2**26
 
 
 @jax.custom_jvp
@@ -24,13 +27,23 @@ def solve_dual(
     This is sequential minimal optimisation with the second-order choice of pairs of Fan, Chen
     and Lin (2005): each step moves vote from one row to another.
     """
+    burst = functools.partial(_burst, kernel, signs, c, tolerance, steps)
+    start = np.zeros(signs.shape, signs.dtype), np.int32(0), np.int32(_ROUNDS)
+    return repeat(burst, burst(start), lambda state: state[2] > 0, 2**31 - 1)[:2]
+
+
+@compiled()
+def _burst(kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array, last: Any) -> Any:
+    """A fraction of a second's steps. Running updates let the slopes drift, so they start exact."""
+    votes, taken, rounds = last
     low, high = _bounds(signs, c)
+    end = taken + jnp.minimum(steps - taken, max(_BURST_WORK // len(votes), 1)).astype(taken.dtype)
     eps = jnp.finfo(kernel.dtype).eps
 
     def unsettled(state: tuple[Array, ...]) -> Array:
         votes, slopes, taken = state
         most, least = _extremes(votes, slopes, low, high)
-        return (most - least > tolerance) & (taken < steps)
+        return (most - least > tolerance) & (taken < end) & (rounds > 0)
 
     def step(state: Any) -> Any:
         votes, slopes, taken = state
@@ -44,12 +57,8 @@ def solve_dual(
         after = jnp.where(move == room, limits, before + jnp.stack([move, -move]))
         return votes.at[pair].set(after), slopes - move * (kernel[i] - kernel[j]), taken + 1
 
-    # Running updates let the slopes drift, so each round starts from exact ones.
-    def settle(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        votes, taken = state
-        return lax.while_loop(unsettled, step, (votes, signs - matmul(kernel, votes), taken))[::2]
-
-    return lax.fori_loop(0, _ROUNDS, settle, (jnp.zeros_like(signs), jnp.zeros_like(steps)))
+    votes, _, taken = lax.while_loop(unsettled, step, (votes, signs - matmul(kernel, votes), taken))
+    return votes, taken, jnp.maximum(rounds - ((taken < end) | (taken >= steps)), 0)
 
 
 @solve_dual.defjvp

@@ -64,10 +64,10 @@ def interpolate(
         x: `(rows, inputs)` or `(rows,)`.
         y: `(rows,)` or `(rows, outputs)`.
         kernel: as in `basis.radial_at`.
-        width: one number, or one per input, in the units of `x`. SciPy's `epsilon` is
-            `1 / width`, or `1 / (√2·width)` for the Gaussian. `None` takes each input's standard
-            deviation, times the typical gap between rows if the kernel has a scale. So for
-            coordinates that share a unit, give a number.
+        width: one number, or one per input (not per unit, as in `basis.radial_at`), in the units
+            of `x`. SciPy's `epsilon` is `1 / width`, or `1 / (√2·width)` for the Gaussian. `None`
+            takes each input's standard deviation, times the typical gap between rows if the kernel
+            has a scale. So for coordinates that share a unit, give a number.
         degree: of the polynomial; −1 for none, which with smoothing is plain kernel ridge.
             `None` takes the least that the kernel needs, and at least a constant.
         smoothing: zero or more. It and `width` are traced.

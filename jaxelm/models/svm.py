@@ -11,8 +11,8 @@ from jax import Array, lax
 from jaxelm.basis.base import evaluate
 from jaxelm.basis.radial_units import radial_at
 from jaxelm.core import checks
-from jaxelm.core.data import Data, as_data
-from jaxelm.core.stages import compiled
+from jaxelm.core.data import Data, Rows, as_data
+from jaxelm.core.stages import compiled, staged
 from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
 from jaxelm.model import Model, check_model
@@ -101,18 +101,27 @@ def keep_support_vectors(model: Model) -> Model:
     return replace(model, basis=basis, coef=coef)
 
 
+@staged()
+def _fit_svm(data: Data, gamma: Any, c: Any, tolerance: Any, steps: Any) -> tuple[Model, SvmInfo]:
+    dual, *known = _pose(data, gamma, c, tolerance, steps)
+    return _conclude(dual, *known, *solve_dual(*dual))
+
+
 @compiled()
-def _fit_svm(
-    data: Data, gamma: Array, c: Array, tolerance: Array, steps: Array
-) -> tuple[Model, SvmInfo]:
+def _pose(data: Data, gamma: Array, c: Array, tolerance: Array, steps: Array) -> Any:
     dtype = float_type(data.numbers)
     rows, (gamma, c, tolerance) = data.rows(dtype), cast((gamma, c, tolerance), dtype)
     valid, rows = rows.valid & (c > 0) & (c < jnp.inf) & (tolerance > 0), rows.tidied()
     signs, c = 2 * rows.targets[:, 1] - 1, c * rows.weights
     basis = radial_at(rows.x, lax.rsqrt(2 * gamma))
     valid &= all_finite(basis)
-    kernel = evaluate(basis, rows.x)
-    votes, taken = solve_dual(kernel, signs, c, tolerance, jnp.where(valid, steps, 0))
+    dual = evaluate(basis, rows.x), signs, c, tolerance, jnp.where(valid, steps, 0)
+    return dual, basis, rows, valid
+
+
+@compiled()
+def _conclude(dual: Any, basis: Any, rows: Rows, valid: Array, votes: Array, taken: Array) -> Any:
+    kernel, signs, c, tolerance, steps = dual
     offset, gap, decisions = margin_offset(kernel, signs, c, votes)
     status = first_failure(
         (valid, Status.BAD_INPUT),
@@ -120,7 +129,7 @@ def _fit_svm(
         ((taken < steps) | (gap <= tolerance), Status.NOT_CONVERGED),
         (gap <= jnp.maximum(tolerance, _LARGEST_ROUNDING), Status.INACCURATE),
     )
-    halves = jnp.array([-0.5, 0.5], dtype)
+    halves = jnp.array([-0.5, 0.5], votes.dtype)
     scores = jnp.outer(decisions, halves)
     scale = temperature(scores, rows.targets, rows.weights, None, rows.observations)
     readout = jnp.outer(votes, halves), offset * halves, scale
