@@ -201,7 +201,7 @@ def _conclude(end: Descent, rough: Solution, targets: Array, weights: Array, cen
     total, positive, fractional = tally_weights(weights)
     centred = jnp.where(weights[:, None] > 0, targets - rough.means[1][None], 0)
     centred = centred - centre * matmul(weights[None] / total, centred)
-    coef, level = jnp.split(end.unknowns * rough.length[None], [-1])
+    coef, level = jnp.split(end.unknowns * rough.length[None], [len(rough.coef)])
     means = rough.means[0], rough.means[1] + level[0]
     # A sketch stretches no direction by much more than a factor of two.
     excess, floor = 2 * jnp.sqrt(jnp.abs(end.slack)), rough.estimate.floor
