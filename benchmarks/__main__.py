@@ -7,7 +7,8 @@ from pathlib import Path
 from benchmarks import footprint, summary
 from benchmarks.timing import in_new_process, run_module
 
-COMPARISONS = ["elm", "training", "selection", "clustering", "interpolation", "against_erbf"]
+COMPARISONS = ["elm", "online", "training", "selection", "clustering", "interpolation"]
+COMPARISONS += ["against_erbf"]
 
 
 def main():

@@ -1,6 +1,4 @@
-"""What has no peer: first calls, peak memory, growth, and the share of the machine."""
-
-import time
+"""What has no peer: peak memory, growth, and the share of the machine."""
 
 import jax
 import numpy as np
@@ -9,15 +7,6 @@ import jaxelm as je
 from benchmarks.elm import KEY, fit_hpelm, sample
 from benchmarks.streaming import peak_bytes
 from benchmarks.timing import in_new_process, take_turns
-
-SMALL_ROWS = 1000
-
-
-def first_call(name):
-    x, y = sample(SMALL_ROWS)
-    start = time.perf_counter()
-    jax.block_until_ready(getattr(je, name)(KEY, x, y))
-    return time.perf_counter() - start
 
 
 def time_and_memory(side, rows, units):
@@ -40,12 +29,7 @@ def product_rate(side=2048):
 
 def tables(units=512):
     """Markdown lines."""
-    yield from (f"| First call, {SMALL_ROWS:,} rows | Seconds |", "| --- | --: |")
-    for name in ("fit_elm", "fit_rbf"):
-        yield f"| `{name}` | {in_new_process(first_call, name):.1f} |"
-
     rate = product_rate()
-    yield ""
     yield f"| Rows, {units} units | Seconds | Peak MiB | hpelm, MiB | Of {rate / 1e9:.0f} GFLOP/s |"
     yield "| --: | --: | --: | --: | --: |"
     for rows in (100_000, 1_000_000):

@@ -40,7 +40,7 @@ def sum_blocks(
     return jax.tree.unflatten(structure, totals)
 
 
-def blocks_of(rows: Any, weights: Any, size: int) -> Iterator[tuple[Any, np.ndarray]]:
+def blocks_of(rows: Any, weights: Any, size: int) -> Iterator[tuple[Any, Any]]:
     """Concrete rows in blocks of exactly `size`, but for any later ones that have no weight."""
     rows, weights = jax.tree.map(np.asarray, (rows, weights))
     for start in range(0, len(weights), size):

@@ -115,7 +115,8 @@ def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summa
     """One pass: the Gram matrix of `Z / scale` preconditioned by `factor`, as a summary."""
     # A product loses digits with its length, so a narrow matrix gets no longer chunks.
     size = chunk_rows(max(problem.width, _NARROW), least=_PRODUCT_ROWS)
-    stage, shared = functools.partial(_gram_pass, size=size), (problem.expand, shift, scale, factor)
+    stage: Any = functools.partial(_gram_pass, size=size)
+    shared = (problem.expand, shift, scale, factor)
     if not is_plain(shared, problem):
         stage = few_members_at_once(stage, min(size, len(problem.weights)) * problem.width)
     blocks, tally = sum_blocks(stage, shared, problem.pairs, problem.weights, _BLOCK_CHUNKS * size)
