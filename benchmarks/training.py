@@ -22,8 +22,10 @@ SIZES = ((256, 32, 1000), (1024, 64, 500), (4096, 128, 200), (16384, 32, 200), (
 
 def one_product(x, lifted, centers, log_widths):
     precision = torch.exp(-2 * log_widths)[:, None]
-    pull = precision * centers
-    of_units = torch.cat([pull, -precision / 2, -(pull * centers).sum(1, keepdim=True) / 2], 1)
+    weighted = precision * centers
+    of_units = torch.cat(
+        [weighted, -precision / 2, -(weighted * centers).sum(1, keepdim=True) / 2], 1
+    )
     return (lifted @ of_units.T).exp_()
 
 

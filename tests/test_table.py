@@ -127,6 +127,14 @@ def test_many_levels_neither_leak_nor_take_room(rng):
     assert encoded(frame).shape[1] <= 34
 
 
+def test_a_level_has_one_frequency_in_training_and_after(rng):
+    level = np.repeat(np.arange(20), np.arange(20) + 2)
+    frame = pd.DataFrame({"a": level.astype(str)})
+    for rows in frame, frame[::3]:
+        found = encoded(frame, rng.normal(size=len(level)), rows)["a (frequency)"]
+        np.testing.assert_allclose(found, np.log(level[rows.index] + 2), rtol=1e-6)
+
+
 def test_a_levels_effect_is_its_mean_target(rng):
     level, effects = np.arange(4000) % 200, rng.normal(size=200)
     frame = pd.DataFrame({"a": level.astype(str)})

@@ -67,6 +67,12 @@ def rough_distances(z: Array, centers: Array, log_widths: Array) -> Array:
     return jnp.maximum(matmul(of_units, of_rows.T), -1).T
 
 
+def rough_gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> Array:
+    """`gaussian_sums` by one product, even where it cancels. For training."""
+    of_rows, of_units = _factors(_in_range(z), centers, jnp.exp(-log_widths))
+    return _exp_sums(of_rows, -of_units / 2, coef)
+
+
 def _in_range(z: Array) -> Array:
     """Rows farther out would overflow the squares, and infinity less infinity is NaN."""
     farthest = float(jnp.finfo(z.dtype).max) ** (1 / 3)

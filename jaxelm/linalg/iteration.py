@@ -189,8 +189,8 @@ def _step(
     last: Descent, moments: Array, rough: Solution, factors: Any, first: Array, intercept: bool
 ) -> Descent:
     diagonal = rough.alpha if factors is None else rough.alpha * factors[:, None]
-    pull = jnp.vstack([moments[:-1] - diagonal * last.direction[:-1], intercept * moments[-1]])
-    moved = select(first, (last.unknowns, pull), _moved(last, -pull))
+    downhill = jnp.vstack([moments[:-1] - diagonal * last.direction[:-1], intercept * moments[-1]])
+    moved = select(first, (last.unknowns, downhill), _moved(last, -downhill))
     now = _turned(last, *moved, functools.partial(precondition, rough, intercept))
     # In a sweep, a member that has arrived stays.
     return select(first | (last.slack > _MOST_SLACK).any(), now, last)

@@ -43,10 +43,11 @@ def effect(
 
 
 def frequency(codes: np.ndarray, levels: int, weights: np.ndarray) -> Statistic:
-    """The logarithm of one more than each level's rows. A row does not count itself."""
-    known, live = codes >= 0, weights > 0
-    counts = np.bincount(codes[known & live], minlength=levels)
-    return Statistic(np.log1p(counts), np.log1p(np.where(known, counts[codes] - live, 0)))
+    """The logarithm of each level's rows. A new level counts as one row."""
+    known = codes >= 0
+    # Training rows get what new ones will: a model may tell levels apart by this number.
+    logs = np.log(np.bincount(codes[known & (weights > 0)], minlength=levels).clip(1))
+    return Statistic(logs, np.where(known, logs[codes], 0))
 
 
 def _sums(

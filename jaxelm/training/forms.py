@@ -12,7 +12,7 @@ from jaxelm.basis.base import Basis, evaluate
 from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.data import Inputs
-from jaxelm.geometry.distances import _exp_sums, _factors, _in_range, rough_distances
+from jaxelm.geometry.distances import rough_distances, rough_gaussian_sums
 from jaxelm.geometry.kernels import apply_kernel, profile
 
 # Centres that move more slowly than widths stay spread over the rows.
@@ -77,9 +77,7 @@ class Pooled(Form):
         few = (coef.shape[1] - 1) * (x.value.shape[1] + 3) <= _MOST_EXTRA_INPUTS
         if units.kernel != "gaussian" or not (units.separable and few):
             return super().weighted_sum(x, coef)
-        sharpness = jnp.exp(-units.log_widths)
-        of_rows, of_units = _factors(_in_range(units.scaler(x)), units.locations, sharpness)
-        return _exp_sums(of_rows, -of_units / 2, coef)
+        return rough_gaussian_sums(units.scaler(x), units.locations, units.log_widths, coef)
 
 
 def reformed(basis: Basis, pool: bool, thaw: bool) -> Basis:

@@ -161,8 +161,8 @@ def constrain(problem: Problem, params: Params, used: Array) -> Params:
 def responses(powers: Array, centers: Array, log_widths: Array) -> Array:
     """`(units, rows)`, by one product."""
     precision = jnp.exp(-2 * log_widths)
-    pull = precision * centers
-    factors = [-(pull * centers).sum(axis=1, keepdims=True) / 2, pull, -precision / 2]
+    weighted = precision * centers
+    factors = [-(weighted * centers).sum(axis=1, keepdims=True) / 2, weighted, -precision / 2]
     return jnp.exp(thin_matmul(jnp.concatenate(factors, axis=1), powers))
 
 

@@ -56,11 +56,11 @@ def best_bump(problem: Problem, at: Survey, grid: Shapes, price: Array) -> tuple
     ballast = 2 * matmul(at.errors.curvature, problem.weights) / problem.count + 1e-3
 
     def extend(parents: Shapes, _: None) -> tuple[Shapes, Any]:
-        pull, mass = _moments(problem, at, parents, grid)
-        heights = pull / (mass + ballast[:, None, None])
+        gradient, hessian = _moments(problem, at, parents, grid)
+        heights = gradient / (hessian + ballast[:, None, None])
         unused = parents.log_widths == IGNORED
         allowed = unused & ~(unused.all(axis=1) & (np.arange(_BEAM) > 0))[:, None]
-        gains = jnp.where(jnp.repeat(allowed, trials, axis=1), (heights * pull).sum(axis=0), -1)
+        gains = jnp.where(jnp.repeat(allowed, trials, axis=1), (heights * gradient).sum(axis=0), -1)
         gains, picks = lax.top_k(gains.ravel(), 8 * _BEAM)
         # Equal gains come from one bump, reached in different ways.
         gains = jnp.where(jnp.abs(gains / jnp.roll(gains, 1) - 1) < 1e-4, -1, gains)
@@ -74,10 +74,10 @@ def best_bump(problem: Problem, at: Survey, grid: Shapes, price: Array) -> tuple
             grid,
             parents,
         )
-        heights, pull = (part.reshape(len(part), -1)[:, picks] for part in (heights, pull))
+        heights, gradient = (part.reshape(len(part), -1)[:, picks] for part in (heights, gradient))
         heights /= _novelty(problem, at, children) + 0.02
-        sizes = (children.log_widths < IGNORED).sum(axis=1, dtype=pull.dtype)
-        merits = (heights * pull).sum(axis=0) - sizes * price * problem.site_weight / 2
+        sizes = (children.log_widths < IGNORED).sum(axis=1, dtype=gradient.dtype)
+        merits = (heights * gradient).sum(axis=0) - sizes * price * problem.site_weight / 2
         return children, (jnp.where(gains < 0, -jnp.inf, merits), (heights.T, children))
 
     present = Shapes(*at.fit.params[1:])
@@ -105,8 +105,8 @@ def _moments(problem: Problem, at: Survey, parents: Shapes, grid: Shapes) -> tup
         gaps = (powers[1 : 1 + inputs, None] - grid.centers[..., None]) * sharpness[..., None]
         factors = jnp.exp(-jnp.square(gaps) / 2).reshape(grid.centers.size, -1)
         values = responses(powers, *parents)[None]
-        pull = matmul((weights[None] * score)[:, None] * values, factors.T)
-        return pull, matmul((weights[None] * curvature)[:, None] * values**2, factors.T**2)
+        gradient = matmul((weights[None] * score)[:, None] * values, factors.T)
+        return gradient, matmul((weights[None] * curvature)[:, None] * values**2, factors.T**2)
 
     rows = problem.powers.T, at.errors.score.T, at.errors.curvature.T
     return sum_chunks(of_chunk, rows, problem.weights, chunk_rows(grid.centers.size, 256))

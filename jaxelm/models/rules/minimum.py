@@ -36,7 +36,7 @@ class _Iterate(NamedTuple):
     value: Array
     slope: Array
     move: Array
-    memory: Any
+    history: Any
 
 
 class _Run(NamedTuple):
@@ -59,8 +59,8 @@ def refine(problem: Problem, at: Survey) -> Fit:
 def _first_iterate(size: int, dtype: Any) -> _Iterate:
     zero, infinity = np.zeros(size, dtype), np.array(np.inf, dtype)
     shapes = jax.eval_shape(optax.scale_by_lbfgs().init, zero)
-    memory = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return _Iterate(zero, infinity, -infinity, zero, memory)  # type: ignore[arg-type]
+    history = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return _Iterate(zero, infinity, -infinity, zero, history)  # type: ignore[arg-type]
 
 
 @compiled()
@@ -78,13 +78,13 @@ def _advance(problem: Problem, at: Survey, more: Array, run: _Run) -> _Run:
         )(point)
 
         def turn() -> tuple[Array, Any]:
-            return lbfgs.update(gradient, now.memory, point)
+            return lbfgs.update(gradient, now.history, point)
 
         def take() -> _Iterate:
             # A pair of negative curvature would turn later directions uphill.
             convex = matmul(gradient, now.move) > now.slope
-            uphill, memory = lax.cond(convex, turn, lambda: (-2 * now.move, now.memory))
-            return _Iterate(point, value, -matmul(gradient, uphill), -uphill, memory)
+            uphill, history = lax.cond(convex, turn, lambda: (-2 * now.move, now.history))
+            return _Iterate(point, value, -matmul(gradient, uphill), -uphill, history)
 
         def shorten() -> _Iterate:
             return now._replace(slope=now.slope / 4, move=now.move / 4)

@@ -120,14 +120,16 @@ def _review(problem: Problem, prices: Prices, before: _Refit, at: Survey) -> _Re
     def review(unit: tuple[Array, ...]) -> tuple[Array, ...]:
         bump, height, center, log_width, used = unit
         score, curvature = matmul(height, at.errors.score), matmul(height**2, at.errors.curvature)
-        pull, mass = weights * score, weights * curvature
-        offer = _offer(problem, pull * bump, mass * bump**2)
+        gradient, hessian = weights * score, weights * curvature
+        offer = _offer(problem, gradient * bump, hessian * bump**2)
         center, log_width = select(used, (center, log_width), offer)
         # The bump with each input in turn switched on or off, at its best height.
         halves = jnp.square((z - center[:, None]) * jnp.exp(-log_width)[:, None]) / 2
         exponent = matmul(used.astype(z.dtype), halves)
         switched = jnp.exp(-jnp.abs(exponent[None] + jnp.where(used[:, None], -halves, halves)))
-        factors = matmul(switched, pull + mass * bump) / nonzero(matmul(switched**2, mass))
+        factors = matmul(switched, gradient + hessian * bump) / nonzero(
+            matmul(switched**2, hessian)
+        )
         # A bump that has all but left the rows must not be raised without bound to reach one.
         factors = jnp.minimum(factors, _MOST_GROWTH)
 
@@ -157,14 +159,14 @@ def _review(problem: Problem, prices: Prices, before: _Refit, at: Survey) -> _Re
     return _pick(before.going, _Refit(at, Fit(Params(readout, *shapes), used), going), before)
 
 
-def _offer(problem: Problem, pull: Array, mass: Array) -> tuple[Array, Array]:
+def _offer(problem: Problem, gradient: Array, hessian: Array) -> tuple[Array, Array]:
     """A centre and a log-width on each input, from a Newton step on a quadratic in the exponent."""
-    z, total = problem.linear[1:], nonzero(mass.sum())
-    mean = matmul(z, mass) / total
+    z, total = problem.linear[1:], nonzero(hessian.sum())
+    mean = matmul(z, hessian) / total
     gaps = z - mean[:, None]
-    variance = matmul(gaps**2, mass) / total + 1e-6
-    tilt = matmul(gaps, pull) / (total * variance)
-    bend = -matmul(gaps**2 - variance[:, None], pull) / (total * variance**2)
+    variance = matmul(gaps**2, hessian) / total + 1e-6
+    tilt = matmul(gaps, gradient) / (total * variance)
+    bend = -matmul(gaps**2 - variance[:, None], gradient) / (total * variance**2)
     edge = jnp.where(tilt > 0, problem.bounds[1], problem.bounds[0])
     room = jnp.where(problem.binary, jnp.ptp(problem.bounds, axis=0) / 2, jnp.abs(edge - mean))
     precision = jnp.maximum(bend * ~problem.binary, jnp.abs(tilt) / (room + 1e-6)) + 1e-2

@@ -32,12 +32,16 @@ def standard_errors(problem: Problem, at: Survey) -> tuple[Array, Array]:
     centring = 1 - problem.classify / len(readout)
 
     def of_output(output: tuple[Array, Array, Array]) -> Array:
-        pull, mass, penalty = problem.weights * output[0], problem.weights * output[1], output[2]
-        gram = matmul(design * mass[None], design.T)
+        gradient, hessian, penalty = (
+            problem.weights * output[0],
+            problem.weights * output[1],
+            output[2],
+        )
+        gram = matmul(design * hessian[None], design.T)
         gram += jnp.diag(jnp.pad(penalty * centring, (0, 2 * kept.size)))
         whitener = inverse_factor(gram, free)
         influence = matmul(matmul(whitener.T[1 : len(penalty)], whitener), design)
-        variance = matmul(influence**2, pull * problem.by_site(pull)[problem.sites])
+        variance = matmul(influence**2, gradient * problem.by_site(gradient)[problem.sites])
         return jnp.where(left > 0, safe_sqrt(jnp.abs(variance / left)) * centring, jnp.inf)
 
     spread = lax.map(of_output, (*at.errors[1:], penalties(problem, at.noise)))
