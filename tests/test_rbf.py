@@ -345,6 +345,15 @@ def test_misuse_is_refused(key, data, options, message):
         fit(key, *data[:2], **options)
 
 
+@pytest.mark.parametrize("seed", [1, 5])
+def test_a_clean_table_at_the_least_penalty_does_not_diverge(table, seed):
+    # With these rows, the sum of the equal weights rounds low.
+    x, y, x_test, y_test = tables.split(*table("energy")[:2], seed)
+    model, info = je.fit_rbf(jax.random.key(seed), x, y)
+    assert info.ok
+    assert je.metrics.rmse(je.predict(model, x_test), y_test) < 0.04 * y.std()
+
+
 def test_the_defaults_keep_up_with_boosting_on_clean_and_noisy_tables(key, table):
     ratios = []
     for name in "concrete", "energy", "kin8nm", "power_plant", "protein", "wine_quality_red":

@@ -38,8 +38,9 @@ from jaxelm.training.task import Plan, Task, minimise
 _FIRST_NOISE = 0.2
 # `pool_widths` for each input.
 _POOLING = 0.15
-# In a step's normal equations, a penalty of this many roundings keeps the factor finite.
-_LEAST_PENALTY = 48
+# The least penalty in roundings: of a member's readout; and for each √unit, of a step's normal
+# equations, whose factor is NaN if their rounding outweighs it.
+_LEAST_PENALTY, _LEAST_STEP_PENALTY = 960, 16
 # The members that open a round.
 _ROUNDS = 0, 1, 3
 # The smooth member's least penalty, in residual variances.
@@ -214,10 +215,13 @@ def _start(
         relative, unit = alpha / table.size, one
     else:
         # Under a prior of about unit variance on each coefficient, the penalty is the noise.
-        least = _LEAST_PENALTY * jnp.finfo(dtype).eps
-        alpha = jnp.maximum(1.2 * noise if alpha is None else alpha.mean(), 20 * least)
+        eps = jnp.finfo(dtype).eps
+        alpha = jnp.maximum(1.2 * noise if alpha is None else alpha.mean(), _LEAST_PENALTY * eps)
+        least = _LEAST_STEP_PENALTY * len(present) ** 0.5 * eps
         batch = jnp.minimum(table.size, plan.batch_size or table.size)
         relative, unit = jnp.maximum(alpha / batch, least), width**0.5 * one
+        # A free intercept would multiply the rounding in the sum of the weights by the units.
+        plan = replace(plan, frozen=frozenset({"intercept"}))
     plan = replace(plan, penalty=Penalty(relative), pool_widths=_POOLING * spread / table.size)
     seed = (lax.stop_gradient(place[0]) * 2.0**32).astype(np.uint32)
     task = Task(model, rows, None, totals, seed, plan, coef[0], unit)
