@@ -211,7 +211,7 @@ def _start(
     model = Model(reformed(basis, pool=True, thaw=False), coef, coef[0], one)
     if classify:
         model = replace(model, intercept=jnp.log(table.shares), classes=width)
-        alpha = 0.15 * noise**1.5 + 5e-4 if alpha is None else alpha
+        alpha = 0.15 * noise**1.5 + 1e-4 if alpha is None else alpha
         relative, unit = alpha / table.size, one
     else:
         # Under a prior of about unit variance on each coefficient, the penalty is the noise.

@@ -47,7 +47,7 @@ class _Defaults(NamedTuple):
 
 
 _REGRESSION = _Defaults(members=6, batch_size=1024, steps=200, learning_rate=0.08, b2=0.9)
-_CLASSIFICATION = _Defaults(members=8, batch_size=128, steps=1500, learning_rate=0.03, b2=0.99)
+_CLASSIFICATION = _Defaults(members=16, batch_size=128, steps=1000, learning_rate=0.05, b2=0.99)
 
 
 class _Sizes(NamedTuple):
@@ -86,15 +86,15 @@ def fit_rbf(
         x: `(rows, inputs)`, `(rows,)` or a data frame.
         y: `(rows,)` or `(rows, outputs)` values; or `(rows,)` labels, as text or with `classes`.
         units: the number of radial units in all; the smooth network is then the rule alone. `None`
-            takes six trained groups, or eight for a classifier, and a smooth one.
+            takes six trained groups, or 16 for a classifier, and a smooth one.
         alpha: the penalty, as in `loss`; for regression the readout is then `fit`'s. `None`
             follows the noise, and `info.alpha` is what that amounts to.
         weights: one per row.
         classes: makes a softmax classifier over the labels `0 … classes − 1`.
         optimizer: as in `train`. `None` is Adam, at a rate that falls to zero.
-        steps: for each group. `None` takes 200, or 1500 for a classifier, and more past
+        steps: for each group. `None` takes 200, or 1000 for a classifier, and more past
             10,000 rows. A step sees at most 1024 rows, or 128.
-        learning_rate: as in `train`, or the peak rate of the default: 0.08, or 0.03.
+        learning_rate: as in `train`, or the peak rate of the default: 0.08, or 0.05.
         kernel: as in `basis.radial_at`. It must fall to zero with distance.
         progress: show a bar, unless the call is under a transform.
         max_bytes: work that needs more memory than this is refused.
