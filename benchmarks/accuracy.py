@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pandas as pd
 from scipy.stats import gmean
-from sklearn import compose, ensemble, gaussian_process, neural_network
+from sklearn import base, calibration, compose, ensemble, gaussian_process, neural_network, svm
 from sklearn.gaussian_process import kernels
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
@@ -91,9 +91,11 @@ def catboost(frame, y, classes, seed):
     return peer(booster, frame, y, classes)
 
 
-def boosting(frame, y, classes, seed):
+def boosting(frame, y, classes, seed, **options):
     booster = getattr(ensemble, f"HistGradientBoosting{'Classifier' if classes else 'Regressor'}")
-    booster = booster(random_state=seed, categorical_features=range(len(TEXT(with_days(frame)))))
+    booster = booster(
+        random_state=seed, categorical_features=range(len(TEXT(with_days(frame)))), **options
+    )
     codes = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, max_categories=255)
     columns = compose.make_column_transformer((codes, TEXT), remainder="passthrough")
     booster.set_params(categorical_features=list(booster.categorical_features) or None)
@@ -104,9 +106,46 @@ def mlp(frame, y, classes, seed):
     network = neural_network.MLPClassifier if classes else neural_network.MLPRegressor
     options = {"early_stopping": True, "max_iter": 500, "n_iter_no_change": 20}
     network = network(hidden_layer_sizes=(128, 128), random_state=seed, **options)
-    # Its early stopping refuses a class of one row.
+    return peer(standardized(network, classes), *stratifiable(frame, y, classes), classes)
+
+
+def stratifiable(frame, y, classes):
+    """Without a class of one row, which scikit-learn's own splits refuse."""
     kept = np.bincount(y)[y] > 1 if classes else slice(None)
-    return peer(standardized(network, classes), frame[kept], y[kept], classes)
+    return frame[kept], y[kept]
+
+
+def long_boosting(frame, y, classes, seed):
+    options = {"max_iter": 1000, "learning_rate": 0.05, "min_samples_leaf": 5}
+    options |= {"early_stopping": True, "n_iter_no_change": 30}
+    return boosting(*stratifiable(frame, y, classes), classes, seed, **options)
+
+
+def gaussian_svm(frame, y, classes, seed):
+    machine = calibration.CalibratedClassifierCV(svm.SVC(), cv=2) if classes else svm.SVR()
+    return peer(standardized(machine, classes), *stratifiable(frame, y, classes), classes)
+
+
+def erbf(frame, y, classes, seed):
+    from erbf import ERBFRegressor
+
+    return peer(standardized(ERBFRegressor(random_state=seed), classes), frame, y, classes)
+
+
+class Hpelm(base.RegressorMixin, base.BaseEstimator):
+    def fit(self, x, y):
+        from benchmarks.elm import fit_hpelm
+
+        self.machine_ = fit_hpelm(x, y, 512)
+        return self
+
+    def predict(self, x):
+        return self.machine_.predict(x)[:, 0]
+
+
+def hpelm(frame, y, classes, seed):
+    np.random.seed(seed)  # hpelm draws from the global generator.
+    return peer(standardized(Hpelm(), classes), frame, y, classes)
 
 
 def exact_gp(frame, y, classes, seed):
@@ -128,6 +167,9 @@ METHODS = {
     "exact_gp": exact_gp,
     "fit_elm": ours(je.fit_elm),
 }
+# These run only if they are named. The last two give no probabilities, and so only regress.
+EVERY_METHOD = METHODS | {"long_boosting": long_boosting, "svm": gaussian_svm}
+EVERY_METHOD |= {"erbf": erbf, "hpelm": hpelm}
 
 
 def test_error(guess, y, classes):
@@ -141,12 +183,12 @@ def test_error(guess, y, classes):
 def measure(table, method, split):
     """The test error and the fitting time of one method on one split."""
     frame, y, classes = tables.read(table)
-    if method == "exact_gp" and len(y) > GP_ROWS:
+    if (method == "exact_gp" and len(y) > GP_ROWS) or (classes and method in ("erbf", "hpelm")):
         return np.nan, np.nan
     frame, y, unseen, y_test = tables.split(frame, y, split, max_rows=MAX_ROWS)
     with warnings.catch_warnings(action="ignore"):
         start = time.process_time()
-        predict = METHODS[method](frame, y, classes, split)
+        predict = EVERY_METHOD[method](frame, y, classes, split)
         seconds = time.process_time() - start
         return test_error(predict(unseen), y_test, classes), seconds
 
@@ -171,7 +213,7 @@ def report(results):
     grouped = results.groupby(["table", "method"])
     # The least time leaves out compilation.
     errors, seconds = grouped.error.mean().unstack(), grouped.seconds.min().unstack()
-    others = [method for method in METHODS if method in errors and method != "catboost"]
+    others = [method for method in EVERY_METHOD if method in errors and method != "catboost"]
     ratios = errors[others].div(errors.catboost, axis=0)
     if "fit_rbf" in ratios:
         ratios["time ratio"] = seconds.fit_rbf / seconds.catboost
@@ -210,7 +252,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     names = tables.NUMERIC + tables.MIXED
     parser.add_argument("--tables", nargs="+", choices=names, default=names)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=EVERY_METHOD, default=list(METHODS))
     parser.add_argument("--splits", type=int, default=SPLITS)
     parser.add_argument("--results", type=Path, help="a CSV file that keeps what was measured")
     parser.add_argument("--timings", action="store_true", help="only fit_rbf, on eight tables")

@@ -1,4 +1,7 @@
-"""House values in California as a linear rule and its exceptions, in words and in a picture."""
+"""House values in California as a linear rule and its exceptions, in words and in a picture.
+
+Usage: python examples/california_rule.py [OUT [CSV]], with the table of Pace and Barry (1997).
+"""
 
 import sys
 from pathlib import Path
@@ -13,7 +16,7 @@ DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "tables"
 
 out = Path(sys.argv[1] if len(sys.argv) > 1 else "out")
 out.mkdir(parents=True, exist_ok=True)
-table = pd.read_csv(DATA / "california_housing.csv")
+table = pd.read_csv(sys.argv[2] if len(sys.argv) > 2 else DATA / "california_housing.csv")
 held_out = np.random.default_rng(0).random(len(table)) < 0.2
 value = table.pop("target") / 1000
 # Totals of rooms, people and households rise together. Exceptions on all of them would cancel.

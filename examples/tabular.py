@@ -60,7 +60,9 @@ def read_cells(options):
     try:
         lines = Path(options.file).read_text(options.encoding).split("\n")[options.skip_rows :]
         heads = (cell.search(line) and cell.sub("", line).strip(",;\t| ") for line in lines[:50])
-        text = io.StringIO("\n".join(lines[next(at for at, head in enumerate(heads) if head) :]))
+        if first := next(at for at, head in enumerate(heads) if head):
+            print(f"Skipped {first} lines above the header.", file=sys.stderr)
+        text = io.StringIO("\n".join(lines[first:]))
         cells = pd.read_csv(
             text, sep=options.sep, engine="python", header=None, dtype=str, keep_default_na=False
         )

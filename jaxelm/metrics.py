@@ -17,6 +17,7 @@ from jaxelm.core.rounding import warn_if_rounded
 from jaxelm.core.stages import compiled, is_plain
 from jaxelm.core.transforms import cast, float_type, nan_unless
 from jaxelm.linalg.products import norm
+from jaxelm.table.labels import learn_labels
 
 __all__ = ["accuracy", "calibration_error", "log_loss", "rmse"]
 
@@ -38,7 +39,17 @@ def rmse(predicted: Any, y: Any) -> Array:
 
 
 def accuracy(predicted: Any, y: Any) -> Array:
-    """The share of `(rows,)` labels that are right. `predict_label`'s −1 counts as NaN."""
+    """The share of `(rows,)` labels that are right. `predict_label`'s −1 counts as NaN.
+
+    The labels are whole numbers, or both are text.
+    """
+    predicted, _, guessed = learn_labels(predicted, None)
+    y, _, labels = learn_labels(y, None)
+    if (guessed is None) != (labels is None):
+        raise TypeError("only one of predicted and y is text; expected labels of one kind.")
+    if guessed and labels:
+        places = [labels.index(each) if each in labels else len(labels) for each in guessed]
+        predicted = np.take(places, predicted)
     predicted, y = _same_shape(predicted, y)
     if y.ndim != 1:
         raise ValueError(f"y has shape {y.shape}; expected one label per row, ({len(y)},).")

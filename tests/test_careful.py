@@ -11,6 +11,7 @@ import jaxelm as je
 from jaxelm.geometry import clustering
 from jaxelm.linalg import sketch, summary
 from jaxelm.models import dual
+from jaxelm.training import softmax
 from tests import references
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
@@ -68,6 +69,7 @@ LONG_CALLS = {
     (summary, "_fold_rows"): lambda: je.fit(BASIS, *LONG, alpha=1.0, method="qr")[0].coef,
     (clustering, "_improve"): lambda: je.basis.kmeans(KEY, X, 4).centers,
     (dual, "_burst"): lambda: je.fit_svm(X, Y > 0, gamma=1.0)[0].coef,
+    (softmax, "_newton_step"): lambda: je.fit_softmax(BASIS, X, Y > 0, classes=2)[0].coef,
 }
 
 

@@ -84,6 +84,7 @@ def test_a_start_that_no_step_can_leave_is_flagged():
     assert je.collocate(sines(), conditions)[1].status == je.Status.NOT_CONVERGED
 
 
+@pytest.mark.slow
 def test_a_system_with_a_robin_end_in_any_units_and_order(rng):
     def solve(unit, order):
         def turning(u, t, unit):
@@ -112,6 +113,7 @@ def test_weights_act_as_repeats_and_units_do_not_matter(seed):
     assert distance(repeated.coef / unit, weighted.coef) < 1e-9
 
 
+@pytest.mark.slow
 def test_poisson_on_the_centres_of_radial_units():
     side = np.linspace(0, 1, 12)
     grid = np.stack(np.meshgrid(side, side), -1).reshape(-1, 2)
@@ -125,6 +127,7 @@ def test_poisson_on_the_centres_of_radial_units():
     assert info.ok and distance(je.predict(model, grid), wanted) < 2e-3
 
 
+@pytest.mark.slow
 def test_a_sweep_over_keys_scales_and_parameters_spares_its_sound_members():
     def solve(key, scale, rate):
         conditions = [(lambda u, t: growth(u, t, rate), T), (equals, ZERO, ZERO + 0.2)]
@@ -137,11 +140,13 @@ def test_a_sweep_over_keys_scales_and_parameters_spares_its_sound_members():
     np.testing.assert_allclose(curves[:2], jax.vmap(logistic_curve)(rates[:2]), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_gradient_in_a_parameter_is_that_of_the_exact_solution():
     found = jax.grad(lambda rate: je.predict(logistic(rate)[0], FRESH).sum())(2.0)
     np.testing.assert_allclose(found, jax.grad(lambda r: logistic_curve(r).sum())(2.0), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_of_an_inexact_fit_match_differences_and_stop_at_first_order():
     def misfit(numbers):
         model, info = decay(numbers[0], sines(numbers[1]), alpha=numbers[2])
@@ -162,6 +167,7 @@ def test_a_residual_that_reads_a_changed_variable_is_not_stale():
         np.testing.assert_allclose(je.predict(je.collocate(sines(), [(level, T)])[0], T), height)
 
 
+@pytest.mark.slow
 def test_ridge_gives_a_good_answer_where_singular_values_fall_to_rounding(rng):
     points = rng.uniform(size=(900, 2))
     a = (

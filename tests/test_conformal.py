@@ -63,6 +63,7 @@ def test_adaptive_intervals_keep_the_exact_guarantee(rng):
     assert jax.jit(jax.vmap(covered))(x, y).mean() == pytest.approx(0.9, abs=0.01)
 
 
+@pytest.mark.slow
 def test_adaptive_intervals_find_the_input_that_the_noise_follows(rng, no_compilation):
     def draw(rows):
         x = rng.uniform(size=(rows, 5))

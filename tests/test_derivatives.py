@@ -76,6 +76,7 @@ def test_tied_singular_values(rng):
     )
 
 
+@pytest.mark.slow
 def test_fit_in_the_basis_and_the_data_over_several_chunks(rng):
     rows, x_new = 30_000, rng.normal(size=(5, 3))
 
@@ -104,6 +105,7 @@ def test_second_derivative_in_the_penalty(rng):
 
 
 @pytest.mark.parametrize("classes", [None, 3])
+@pytest.mark.slow
 def test_fit_elm_in_its_scale_and_inputs(rng, key, classes):
     x, labels = rng.normal(size=(60, 2)), rng.integers(3, size=60)
     labels[x[:, 0] > 0] = 0

@@ -89,6 +89,7 @@ def test_half_precision_becomes_float32_even_with_x64_on(name, x64):
 
 
 @pytest.mark.parametrize("name", ["path", "stream", "rule", "votes"])
+@pytest.mark.slow
 def test_one_row_is_predicted_everywhere(name):
     model, info = FITS[name](X[:1], Y[:1])
     assert info.ok == (name != "path")  # Leaving the one row out leaves no score.
@@ -96,6 +97,7 @@ def test_one_row_is_predicted_everywhere(name):
 
 
 @pytest.mark.parametrize("name", ["stream", "train", "rule", "votes", "softmax"])
+@pytest.mark.slow
 def test_one_class_and_a_class_with_no_rows(name):
     for labels in 0 * LABELS + 1, LABELS:
         model, info = FITS[name](X, labels, classes=3)
@@ -137,6 +139,7 @@ def test_a_buffer_may_be_reused_as_soon_as_a_call_returns(rng):
     np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_triangular_solves_could_run_side_by_side_ends(key, rng):
     x, keys = np.float32(rng.normal(size=(1000, 8))), jax.random.split(key, 100)
 

@@ -42,6 +42,7 @@ def test_wide_radial_units_and_labels_export(rng):
         assert exported.call(centers[labels]).tolist() == labels
 
 
+@pytest.mark.slow
 def test_exported_model_predicts_without_jaxelm(tmp_path):
     pytest.importorskip("flatbuffers", reason="JAX serialises with it")
     model = jax.tree.map(lambda leaf: leaf[0], fixture("v1_sweep"))

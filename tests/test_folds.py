@@ -48,6 +48,7 @@ def test_a_fold_of_no_weight_is_passed_over(rng):
     assert (validate(h, y, w * (fold == 1)).status == je.Status.BAD_INPUT).all()
 
 
+@pytest.mark.slow
 def test_the_error_has_the_derivative_of_refits(rng):
     (h, y, w), fold = sample(rng, TALL), np.arange(30) % 4
     gradient = jax.jit(jax.grad(lambda h: validate(h, y, w).mse[3]))(h)

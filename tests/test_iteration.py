@@ -67,6 +67,7 @@ def test_a_penalty_chosen_on_the_sketch_suits_the_rows(problem, whole_passes):
     assert error(je.predict(model, x)) < 1.01 * best
 
 
+@pytest.mark.slow
 def test_a_singular_problem_falls_back_to_whole_passes(rng, whole_passes):
     a = np.float32(references.conditioned(rng, ROWS, UNITS, 10, rank=UNITS - 6))
     b = np.float32(a @ rng.normal(size=UNITS) + 0.01 * rng.normal(size=ROWS))
@@ -76,6 +77,7 @@ def test_a_singular_problem_falls_back_to_whole_passes(rng, whole_passes):
     assert distance(coef, np.linalg.lstsq(np.float64(a), b, rcond=1e-5)[0]) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_sweep_and_its_gradient(problem):
     basis, x, y = problem
     alphas = np.float32([0.1, 30])

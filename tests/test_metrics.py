@@ -60,3 +60,9 @@ def test_bad_members_of_a_sweep_score_nan():
 def test_misuse_is_refused(score, predicted, y, message):
     with pytest.raises(ValueError, match=message):
         score(predicted, y)
+
+
+def test_labels_of_text_are_compared_by_name():
+    assert metrics.accuracy(np.array(["b", "c", "c", "z"]), ["b", "a", "c", "c"]) == 0.5
+    with pytest.raises(TypeError, match="only one"):
+        metrics.accuracy([0, 1], ["a", "b"])

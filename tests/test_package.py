@@ -19,6 +19,7 @@ def run(*command, cwd=None):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_importing_loads_neither_matplotlib_nor_scikit_learn_until_asked():
     script = """
 import sys, jaxelm

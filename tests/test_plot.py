@@ -27,6 +27,7 @@ def lines(ax):
     return {line.get_label(): np.transpose(line.get_xydata()) for line in ax.lines}
 
 
+@pytest.mark.slow
 def test_matplotlib_is_imported_on_first_use():
     code = "import sys, jaxelm; assert 'matplotlib' not in sys.modules; jaxelm.plot.fit"
     subprocess.run([sys.executable, "-c", code], check=True)

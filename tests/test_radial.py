@@ -71,6 +71,7 @@ def along(direction, basis, point, orders):
 
 
 @pytest.mark.parametrize("inputs", [2, 4])
+@pytest.mark.slow
 def test_every_derivative_that_exists_at_a_centre_is_right(x64, inputs):
     centres, direction = MEANS[:2, :inputs], np.full(inputs, inputs**-0.5)
     basis = je.basis.concat(*(je.basis.radial_at(centres, 2.0, kernel=k) for k in AT_THE_CENTRE))

@@ -134,6 +134,7 @@ def test_degenerate_data(key, data):
         np.testing.assert_allclose(je.predict(model, 0 * x_test + case[0][5]), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_one_row_in_half_precision(key):
     model, info = je.fit_rbf(key, np.float16([1]), np.float16([2]), units=3, steps=2)
     assert info.ok and model.coef.dtype == np.float32
@@ -146,6 +147,7 @@ def test_divergence_is_flagged_with_a_finite_model(key, data):
     assert info.status == je.Status.DIVERGED and rmse(model, *test) < y.std()
 
 
+@pytest.mark.slow
 def test_an_outlier_in_the_last_batch_is_no_divergence(rng):
     x = rng.normal(size=(4000, 2))
     y = np.sin(x[:, 0]) + x[:, 1] + 1000 * (np.arange(4000) == 7)
@@ -162,6 +164,7 @@ def test_the_model_trains_on_and_is_drawn(key, data):
     assert len(plot.centers(model, x).patches) == UNITS
 
 
+@pytest.mark.slow
 def test_a_sweep_with_given_penalties_in_float64(key, data, x64):
     x, y = data[0][:40], np.column_stack([data[1], 100 * data[0][:, 0] ** 2])[:40]
     keys = jnp.stack([key, key, key, jax.random.key(1), key, key])
@@ -181,6 +184,7 @@ def test_a_sweep_with_given_penalties_in_float64(key, data, x64):
         np.testing.assert_allclose(model.coef, reference.coef_.T, rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_gradient_matches_finite_differences(key, data, rng, x64):
     x, y, direction = data[0][:24], data[1][:24], rng.normal(size=24)
 
@@ -193,6 +197,7 @@ def test_gradient_matches_finite_differences(key, data, rng, x64):
     np.testing.assert_allclose(both(0.0)[1], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_line_search(key, data):
     x, y, *test = data
     model, info = fit(key, x, y, optimizer=optax.lbfgs(), steps=25)
@@ -216,6 +221,7 @@ def test_probabilities_and_a_class_with_no_rows(key, data, rng):
     assert info.ok and (je.predict_label(model, x_test) == 1).all()
 
 
+@pytest.mark.slow
 def test_many_inputs(key, rng):
     labels = np.arange(100) % 2
     x, x_test = rng.normal(size=(2, 100, 784)) + (2 * labels - 1)[:, None]
@@ -224,6 +230,7 @@ def test_many_inputs(key, rng):
     np.testing.assert_array_equal(je.predict_label(model, x_test), labels)
 
 
+@pytest.mark.slow
 def test_many_rows_need_no_large_array(key):
     rows = 200_000
     x, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((rows, 3), (rows,)))
@@ -231,6 +238,7 @@ def test_many_rows_need_no_large_array(key):
     assert program.memory_analysis().temp_size_in_bytes < rows * 100 * 4 / 2
 
 
+@pytest.mark.slow
 def test_inputs_that_mean_nothing_are_screened_out_without_a_leak(key, rng):
     x, x_test = rng.normal(size=(2, 128, 300))
     run = functools.partial(je.fit_rbf, key, x, units=64, steps=40)
@@ -292,6 +300,7 @@ def test_the_number_of_threads_does_not_matter(key, data, monkeypatch):
 
 
 @pytest.mark.parametrize("classes", [None, 3])
+@pytest.mark.slow
 def test_strict_modes_admit_fitting_and_training_on_device_arrays(key, data, classes):
     y = np.digitize(data[1], [-0.3, 0.3]) if classes else np.float32(data[1])
     x, y, weights = jax.device_put((np.float32(data[0]), y, np.ones(ROWS, np.float32)))
@@ -303,6 +312,7 @@ def test_strict_modes_admit_fitting_and_training_on_device_arrays(key, data, cla
     assert first.ok and second.ok and loss == pytest.approx(float(second.loss), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_slight_drift_between_inputs_that_nearly_agree_does_no_harm(key, rng):
     x, x_test = rng.uniform(-2, 2, (2, ROWS, 1))
     gap, noise = 1e-3 * x**2, NOISE * rng.normal(size=ROWS)
@@ -322,6 +332,7 @@ def test_a_frame_with_text_labels_and_a_bar(key, data, capsys):
     assert np.mean(found == names[np.digitize(y_test, [-0.3, 0.3])]) > 0.85
 
 
+@pytest.mark.slow
 def test_another_kernel(key, data):
     x, y, *test = data
     model, info = fit(key, x, y, kernel="matern32", units=55)
@@ -346,6 +357,7 @@ def test_misuse_is_refused(key, data, options, message):
 
 
 @pytest.mark.parametrize("seed", [1, 5])
+@pytest.mark.slow
 def test_a_clean_table_at_the_least_penalty_does_not_diverge(table, seed):
     # With these rows, the sum of the equal weights rounds low.
     x, y, x_test, y_test = tables.split(*table("energy")[:2], seed)
@@ -354,6 +366,7 @@ def test_a_clean_table_at_the_least_penalty_does_not_diverge(table, seed):
     assert je.metrics.rmse(je.predict(model, x_test), y_test) < 0.04 * y.std()
 
 
+@pytest.mark.slow
 def test_the_defaults_keep_up_with_boosting_on_clean_and_noisy_tables(key, table):
     ratios = []
     for name in "concrete", "energy", "kin8nm", "power_plant", "protein", "wine_quality_red":

@@ -44,6 +44,7 @@ def test_fit_matches_scikit_learn(rng, key, rows, method, intercept):
         assert distance(found, wanted) < 1e-4
 
 
+@pytest.mark.slow
 def test_many_chunks_and_a_hard_problem_that_takes_a_second_pass(rng, key):
     x = np.sort(rng.uniform(-1, 1, (20_011, 2)).astype(np.float32), axis=0)
     x[:, 1] = rng.permutation(x[:, 1])
@@ -59,6 +60,7 @@ def test_many_chunks_and_a_hard_problem_that_takes_a_second_pass(rng, key):
 
 @pytest.mark.parametrize("width", [1e-5, 3e-5, 1e-4, 1e-3])
 @pytest.mark.parametrize("kept", [slice(None), slice(1, None, 2), slice(5000, 5300)])
+@pytest.mark.slow
 def test_rows_and_units_that_a_sample_would_miss(rng, width, kept):
     x = np.linspace(0, 1, 100_000, dtype=np.float32)
     y, weights = np.sin(40 * x) + np.float32(rng.normal(size=len(x))), np.zeros_like(x)
@@ -83,6 +85,7 @@ def test_more_units_than_rows(key, rows):
     assert_allclose(model.intercept, intercept, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_neither_fit_nor_predict_holds_the_feature_matrix(key):
     x, y = jax.ShapeDtypeStruct((200_000, 3), np.float32), np.zeros(200_000, np.float32)
 
@@ -108,6 +111,7 @@ def test_repeated_rows_that_the_units_interpolate_predict_as_weights_do(rng, key
     assert distance(je.predict(repeated, x), je.predict(weighted, x)) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_error_estimate_grows_with_the_folds_of_a_long_qr(rng, key):
     x = np.float32(rng.normal(size=(250_000, 2)))
     y, basis = np.sin(3 * x[:, 0]) * x[:, 1], je.basis.random(key, x, 32, scale=0.2)

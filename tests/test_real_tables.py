@@ -18,6 +18,7 @@ LINEAR_PROBLEMS += [f"Wampler{number}" for number in range(1, 6)]
 @pytest.mark.parametrize(
     ("name", "units"), [("california_housing", 500), ("protein", 1024), ("power_plant", 768)]
 )
+@pytest.mark.slow
 def test_float32_predictions_match_a_float64_svd(table, rng, name, units):
     x, y, x_test, _ = tables.split(*table(name)[:2])
     x, x_test = (np.float32((part - x.mean(axis=0)) / x.std(axis=0)) for part in (x, x_test))

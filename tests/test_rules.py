@@ -70,6 +70,7 @@ def test_units_and_origin_do_not_matter_and_compile_nothing(key, no_compilation)
     np.testing.assert_allclose(je.rule(model)[0] * np.array([1e-20, 1e-7]), SLOPE, atol=0.02)
 
 
+@pytest.mark.slow
 def test_outputs_in_different_units_have_an_equal_say(key):
     places = np.array([[-0.5, 0.5], [0.5, 0.2]])
     bumps, units = np.exp(-cdist(X, places, "sqeuclidean") / 0.02), np.array([1e-6, 1e6])
@@ -92,6 +93,7 @@ def test_noise_alone_does_not_shrink_the_rule(key):
     np.testing.assert_allclose(je.rule(model)[0], SLOPE, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_sweep_ignores_rows_of_weight_zero_and_flags_members_alone(key):
     weights = np.float32(np.arange(1000) % 10 > 0)
     ys = np.float32([Y, np.where(weights, Y, 1e20), np.where(weights, np.nan, Y)])
@@ -106,6 +108,7 @@ def test_a_sweep_ignores_rows_of_weight_zero_and_flags_members_alone(key):
     np.testing.assert_array_equal(found.rows[0], je.exceptions(first, X).rows)
 
 
+@pytest.mark.slow
 def test_the_derivative_matches_finite_differences(key, x64):
     @jax.jit
     @jax.value_and_grad
@@ -116,6 +119,7 @@ def test_the_derivative_matches_finite_differences(key, x64):
     np.testing.assert_allclose(slope(1.0)[1], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_given_penalty_gives_the_public_loss_and_train_resumes(key):
     options = {"optimizer": optax.adam, "learning_rate": 1e-3, "steps": 30, "alpha": 0.01}
     model, info = je.fit_rule(key, X, Y, units=6, **options)
@@ -174,6 +178,7 @@ def inputs_of(found):
 
 @pytest.mark.parametrize("kind", ["gaussian", "heavy", "uneven"])
 @pytest.mark.parametrize("count", [0, 2, 4])
+@pytest.mark.slow
 def test_only_the_true_exceptions_are_found_each_on_its_own_inputs(kind, count):
     table = tables.plant(count, (2000, 6), count, kind)
     found = fit_planted(table)[1]
@@ -313,6 +318,7 @@ def test_an_exception_has_rows_near_its_top(key):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_the_order_of_three_classes_changes_nothing(key, seed):
     rng = np.random.default_rng(seed)
     logits = X @ [[2, 0, -1], [0, 1, -1]]
@@ -342,6 +348,7 @@ def test_a_large_table_returns_to_python_often_for_the_same_answer(key, monkeypa
 
 @pytest.mark.parametrize("classes", [None, 2])
 @pytest.mark.parametrize("mode", ["joint", "staged"])
+@pytest.mark.slow
 def test_strict_promotion_and_the_transfer_guard_change_nothing(key, mode, classes):
     x, y = jax.device_put((X, Y if classes is None else 1 * (Y > 0)))
 
@@ -366,3 +373,8 @@ def test_a_gap_in_a_frame_is_a_term_of_the_rule(key, rng):
     assert lines[3].endswith("× age is missing") and len(lines) == 6
     assert lines[5].startswith("  +3 where age is 61 ± 4 (")
     np.testing.assert_allclose(je.predict(model, frame), y, atol=0.05)
+
+
+def test_the_bar_reaches_its_end(key, capsys):
+    assert je.fit_rule(key, X, Y, units=6, progress=True)[1].ok
+    assert "100%" in capsys.readouterr().err

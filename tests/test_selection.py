@@ -103,6 +103,7 @@ def test_hard_problems_are_right_or_flagged(rng, shape):
     assert not np.reshape(flags, (-1, 3, len(ALPHAS)))[:, 1:, 2:].any()
 
 
+@pytest.mark.slow
 def test_a_large_path_agrees_with_ridgecv_in_float32(rng, key):
     x = rng.normal(size=(17_000, 3)).astype(np.float32)
     y = np.sin(x.prod(axis=1)) + 0.3 * rng.standard_normal(len(x), np.float32)
@@ -145,6 +146,7 @@ def test_traced_bad_input_flags_only_its_member(rng):
 
 
 @pytest.mark.parametrize("shape", [TALL, WIDE])
+@pytest.mark.slow
 def test_the_error_has_the_gradient_of_refits(rng, shape):
     h, y, w = sample(rng, shape)
     basis, alphas = je.basis.linear(h, standardize=False), ALPHAS[1:]
@@ -164,6 +166,7 @@ def test_the_error_has_the_gradient_of_refits(rng, shape):
         np.testing.assert_allclose((gradient * step).sum(), change, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_models_and_the_error_follow_the_width(rng, x64):
     x = rng.uniform(size=(30, 1))
     y = np.sin(6 * x) + 0.1 * rng.normal(size=x.shape)

@@ -36,6 +36,7 @@ def run(*arguments, **settings):
 
 
 @pytest.mark.skipif(ON_FOUR_DEVICES, reason="already there")
+@pytest.mark.slow
 def test_on_four_devices():
     tests = f"{__file__}::TestFourDevices"
     assert " passed" in run("-m", "pytest", "-q", tests, JAX_NUM_CPU_DEVICES="4")

@@ -93,6 +93,7 @@ def test_a_class_of_no_weight_gets_no_probability(absent):
     np.testing.assert_allclose(found[:, others], je.predict_proba(two, 3 * X), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_badly_conditioned_fit_is_within_a_percent():
     x = np.float32(RNG.uniform(-1, 1, size=(3000, 2)))
     y, basis = np.sin(4 * x[:, 0] * x[:, 1]), je.basis.random(jax.random.key(0), x, 100)
@@ -152,6 +153,12 @@ def test_a_stream_that_is_stopped_hands_back_its_state(failure):
     model, info = je.stream.fit(LINEAR, X[rows:], Y[rows:], alpha=1.0, state=state)
     assert rows == 25 and info.ok
     assert distance(model.coef, je.fit(LINEAR, X, Y, alpha=1.0)[0].coef) < 1e-5
+
+
+def test_a_raw_key_of_one_word_draws_what_its_typed_form_does():
+    with jax.default_prng_impl("philox2x32"):
+        raw, typed = (je.basis.random(k(0), X, 4) for k in (jax.random.PRNGKey, jax.random.key))
+    np.testing.assert_array_equal(raw.w, typed.w)
 
 
 def test_a_large_draw_keeps_its_memory_limit():

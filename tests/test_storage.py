@@ -98,6 +98,7 @@ def test_every_built_in_basis_has_a_name_and_a_fixture():
         assert rf"\"kind\": \"{name}\"".encode() in stored
 
 
+@pytest.mark.slow
 def test_new_process_gives_identical_predictions(path, key, tmp_path):
     basis = je.basis.random(key, X, 4)
     model = je.Model(basis, basis.b, basis.b[0])

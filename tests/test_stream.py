@@ -124,6 +124,7 @@ def test_merge_refuses_another_basis():
     check(jax.jit(stream.merge)(a, b), ok=False)
 
 
+@pytest.mark.slow
 def test_rounding_does_not_build_up():
     """Two million rows, one by one. A single running factor is off by 3e-3 here."""
     basis, x, y = problem()
@@ -224,6 +225,7 @@ def test_gradients_match_finite_differences(x64, rng):
     np.testing.assert_allclose(jax.jit(jax.grad(streamed))(at), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_classifier_is_calibrated_like_the_batch_fit_in_any_order(rng):
     basis, x, _ = problem()
     labels = np.digitize(x[:, 0] * x[:, 1] + 0.2 * rng.normal(size=ROWS), [-0.3, 0.3])

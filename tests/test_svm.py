@@ -29,6 +29,7 @@ def test_a_sweep_matches_svc_and_flags_its_bad_members():
 
 
 @pytest.mark.parametrize("name", ["banana", "phoneme"])
+@pytest.mark.slow
 def test_real_tables_match_svc(table, name):
     x, y, _ = table(name)
     model, info = je.fit_svm(x[::2], y[::2], gamma=1.0, c=10.0)
@@ -68,6 +69,7 @@ def test_one_class(label):
     assert (je.predict_proba(je.keep_support_vectors(model), X)[:, label] > 0.95).all()
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(x64):
     @jax.jit
     def score(gamma, c):

@@ -213,6 +213,21 @@ def test_other_losses_reach_scikit_learns_answers(loss, reference):
     np.testing.assert_allclose(trained.coef, reference.fit(X, y).coef_, atol=0.02)
 
 
+def test_a_loss_may_be_swept_and_differentiated_in_its_own_parameter():
+    model = je.Model(je.basis.linear(X), np.zeros(2, "f"), np.float32(0))
+
+    def intercept(level):
+        def tilted(outputs, y):
+            return (outputs - y - level) ** 2
+
+        return je.train(model, X, Y, loss=tilted, **ADAM)[0].intercept
+
+    levels = np.float32([-0.5, 1])
+    found, slopes = jax.jit(jax.vmap(jax.value_and_grad(intercept)))(levels)
+    np.testing.assert_allclose(found, Y.mean() + levels, atol=1e-3)
+    np.testing.assert_allclose(slopes, 1, atol=1e-2)
+
+
 def test_a_classifiers_loss_gets_logits_and_labels():
     model, loss = start(y=LABELS, classes=3), optax.softmax_cross_entropy_with_integer_labels
     assert je.loss(model, X, LABELS, loss=loss) == approx(je.loss(model, X, LABELS), rel=1e-5)
@@ -271,7 +286,15 @@ def test_optimisers_start_from_a_solved_readout(optimizer):
 def exported_optimisers():
     """Whatever optax exports that takes a learning rate, and is more than a part of one."""
     found = {**vars(optax), **vars(optax.contrib)}
-    return sorted(
+    composed = {
+        "sam": lambda rate: optax.contrib.sam(optax.sgd(rate), optax.sgd(rate)),
+        "opaque sam": lambda rate: optax.contrib.sam(
+            optax.sgd(rate), optax.sgd(rate), opaque_mode=True
+        ),
+        "lookahead": lambda rate: optax.lookahead(optax.sgd(rate), 5, 0.5),
+        "polyak_sgd": optax.polyak_sgd,
+    }
+    return list(composed.items()) + sorted(
         (name, make)
         for name, make in found.items()
         if inspect.isfunction(make)
@@ -316,6 +339,7 @@ class Bend(je.basis.Basis):
 
 
 @pytest.mark.parametrize("recipe", [False, True], ids=["train", "fit_rbf"])
+@pytest.mark.slow
 def test_an_endless_run_can_be_interrupted(recipe, key):
     run = partial(je.fit_rbf, key) if recipe else partial(je.train, start())
     before, threads = run(X, Y, **ADAM)[1].loss, set(threading.enumerate())
@@ -346,6 +370,7 @@ def test_a_schedule_free_optimiser_answers_with_its_average():
     assert not np.allclose(rebuild(params).coef, expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_derivative_of_training_matches_finite_differences(x64):
     x, y = X.astype(float), Y.astype(float)
 
@@ -371,6 +396,7 @@ RECIPES = [
 
 @pytest.mark.parametrize("options", RECIPES)
 @pytest.mark.parametrize(("area", "width", "center"), [(1, 10, 500), (1.5, 5, 450)])
+@pytest.mark.slow
 def test_nists_certified_eckerle4_is_reached(data_folder, x64, area, width, center, options):
     y, x = np.loadtxt(data_folder / "nist" / "Eckerle4.dat", skiprows=60).T
     model = je.Model(je.basis.radial_at([center], width), np.array([area / width]), 0.0)

@@ -35,11 +35,11 @@ def warn_if_rounded(name: str, array: Any, dtype: Any, parts: int = 1) -> None:
     # An integer has more digits than a float of its size.
     if array.itemsize + (array.dtype.kind in "iu") <= np.dtype(dtype).itemsize:
         return
-    columns, grain = array.reshape(len(array), -1), float(jnp.finfo(dtype).eps) ** parts
+    columns, spacing = array.reshape(len(array), -1), float(jnp.finfo(dtype).eps) ** parts
 
     def coarse(rows: np.ndarray) -> np.ndarray:
         low, high = (np.longdouble(end) for end in (rows.min(axis=0), rows.max(axis=0)))
-        return grain * np.maximum(high, -low) > 1e-3 * (high - low)
+        return spacing * np.maximum(high, -low) > 1e-3 * (high - low)
 
     for index in np.flatnonzero(coarse(columns[:: max(len(columns) // _SAMPLE, 1)])):
         column = columns[:, index]

@@ -29,35 +29,35 @@ from jaxelm.linalg.summary import tally_weights
 # Below this many rows × units², compiling the steps takes longer than they save in many fits.
 _LEAST_WORK = 2**36
 _COMPRESSIONS = (2, 3, 4, 8, 16, 32, 64)
-_MOST_STEPS, _MOST_SLACK = 30, 2.5e-4**2
+_MOST_STEPS, _MOST_ENERGY = 30, 2.5e-4**2
 
 Operator = Callable[[Array], Array]
 
 
-class Descent(NamedTuple):
+class Iterate(NamedTuple):
     """Where conjugate gradients stand, with a column for each output.
 
-    `slack` is `residualᵀ M⁻¹ residual`, for the preconditioner `M`: about the squared error.
+    `energy` is `residualᵀ M⁻¹ residual`, for the preconditioner `M`: about the squared error.
     """
 
     unknowns: Array
     residual: Array
     direction: Array
-    slack: Array
+    energy: Array
 
 
-def _moved(last: Descent, image: Array) -> tuple[Array, Array]:
+def _moved(last: Iterate, image: Array) -> tuple[Array, Array]:
     """The best unknowns along the direction, whose `image` this is, and their residual."""
-    length = (last.slack / nonzero((last.direction * image).sum(axis=0)))[None]
+    length = (last.energy / nonzero((last.direction * image).sum(axis=0)))[None]
     return last.unknowns + length * last.direction, last.residual - length * image
 
 
-def _turned(last: Descent, unknowns: Array, residual: Array, divide: Operator) -> Descent:
+def _turned(last: Iterate, unknowns: Array, residual: Array, divide: Operator) -> Iterate:
     """With the next direction (Hestenes and Stiefel, 1952). `divide` applies `M⁻¹`."""
     steepest = divide(residual)
-    slack = (residual * steepest).sum(axis=0)
-    turn = jnp.where(last.slack > 0, slack / nonzero(last.slack), 0)[None]
-    return Descent(unknowns, residual, steepest + turn * last.direction, slack)
+    energy = (residual * steepest).sum(axis=0)
+    turn = jnp.where(last.energy > 0, energy / nonzero(last.energy), 0)[None]
+    return Iterate(unknowns, residual, steepest + turn * last.direction, energy)
 
 
 def invert(matrix: Operator, divide: Operator, side: Array, rough: Array) -> Array:
@@ -65,12 +65,12 @@ def invert(matrix: Operator, divide: Operator, side: Array, rough: Array) -> Arr
     guess = divide(side)
     size = nonzero(norm(safe_sqrt(jnp.abs(side)) * safe_sqrt(jnp.abs(guess)), axis=0))[None]
     side, unit = side / size, guess / size
-    start = Descent(0 * side, side, unit, (side * unit).sum(axis=0))
+    start = Iterate(0 * side, side, unit, (side * unit).sum(axis=0))
 
-    def needed(now: Descent) -> Array:
-        return rough & (now.slack > tolerance(side.dtype) ** 2 * start.slack).any()
+    def needed(now: Iterate) -> Array:
+        return rough & (now.energy > tolerance(side.dtype) ** 2 * start.energy).any()
 
-    def step(last: Descent) -> Descent:
+    def step(last: Iterate) -> Iterate:
         return select(
             needed(last), _turned(last, *_moved(last, matrix(last.direction)), divide), last
         )
@@ -158,18 +158,18 @@ def _mix(expand: Callable[[Any], Array], rows: tuple[Any, Array]) -> Array:
 def correct(rough: Solution, problem: Problem, penalty: Penalty, intercept: bool) -> Solution:
     """From a sketch's solution to the problem's. It is `improvable` if the steps fell short."""
 
-    def step(last: Descent, first: Any = False) -> Descent:
+    def step(last: Iterate, first: Any = False) -> Iterate:
         shared = problem.expand, rough.means, rough.length, last, first
         size = 256 * chunk_rows(4 * problem.width, least=16)
         moments = sum_blocks(_moments, shared, problem.pairs, problem.weights, size)
         return _step(last, moments, rough, penalty.weights, first, intercept)
 
-    def needed(now: Descent) -> Array:
-        return ~xp.asarray(rough.improvable) & (xp.asarray(now.slack) > _MOST_SLACK).any()
+    def needed(now: Iterate) -> Array:
+        return ~xp.asarray(rough.improvable) & (xp.asarray(now.energy) > _MOST_ENERGY).any()
 
     xp = np if is_plain(rough) else jnp
     unknowns = xp.pad(xp.asarray(rough.coef) / xp.asarray(rough.length)[None], ((0, 1), (0, 0)))
-    start = Descent(unknowns, 0 * unknowns, unknowns, 0 * unknowns[0])
+    start = Iterate(unknowns, 0 * unknowns, unknowns, 0 * unknowns[0])
     end = repeat(step, step(start, first=True), needed, _MOST_STEPS)
     solution = _conclude(end, rough._replace(inverse=None), *problem[2:], intercept)  # type: ignore[arg-type]
     return solution._replace(inverse=rough.inverse)
@@ -186,27 +186,27 @@ def _moments(shared: Any, pairs: Any, weights: Array) -> Array:
 
 @compiled("intercept", cold=True)
 def _step(
-    last: Descent, moments: Array, rough: Solution, factors: Any, first: Array, intercept: bool
-) -> Descent:
+    last: Iterate, moments: Array, rough: Solution, factors: Any, first: Array, intercept: bool
+) -> Iterate:
     diagonal = rough.alpha if factors is None else rough.alpha * factors[:, None]
     downhill = jnp.vstack([moments[:-1] - diagonal * last.direction[:-1], intercept * moments[-1]])
     moved = select(first, (last.unknowns, downhill), _moved(last, -downhill))
     now = _turned(last, *moved, functools.partial(precondition, rough, intercept))
     # In a sweep, a member that has arrived stays.
-    return select(first | (last.slack > _MOST_SLACK).any(), now, last)
+    return select(first | (last.energy > _MOST_ENERGY).any(), now, last)
 
 
 @compiled("centre")
-def _conclude(end: Descent, rough: Solution, targets: Array, weights: Array, centre: bool) -> Any:
+def _conclude(end: Iterate, rough: Solution, targets: Array, weights: Array, centre: bool) -> Any:
     total, positive, fractional = tally_weights(weights)
     centred = jnp.where(weights[:, None] > 0, targets - rough.means[1][None], 0)
     centred = centred - centre * matmul(weights[None] / total, centred)
     coef, level = jnp.split(end.unknowns * rough.length[None], [len(rough.coef)])
     means = rough.means[0], rough.means[1] + level[0]
     # A sketch stretches no direction by much more than a factor of two.
-    excess, floor = 2 * jnp.sqrt(jnp.abs(end.slack)), rough.estimate.floor
+    excess, floor = 2 * jnp.sqrt(jnp.abs(end.energy)), rough.estimate.floor
     error = jnp.hypot(floor, excess)
-    arrived = (end.slack <= _MOST_SLACK) & (error <= tolerance(error.dtype))
+    arrived = (end.energy <= _MOST_ENERGY) & (error <= tolerance(error.dtype))
     return rough._replace(
         coef=coef,
         intercept=means[1] - matmul(means[0], coef),

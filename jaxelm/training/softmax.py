@@ -15,9 +15,9 @@ from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core import checks
 from jaxelm.core.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.core.data import Data, Inputs, Rows, as_data
-from jaxelm.core.stages import compiled
+from jaxelm.core.stages import compiled, repeat, staged
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
+from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless, select
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero
 from jaxelm.model import Model
 from jaxelm.training.objective import shared_rows
@@ -77,20 +77,35 @@ def fit_softmax(
     needed = 6 * units**2 * float_type(basis, data.x).itemsize
     checks.memory(f"A softmax readout on {units:,} units", needed, max_bytes, "Use train")
     alpha = checks.scalar("alpha", checks.non_negative("alpha", alpha))
-    return softmax_readout(basis, data.padded(), alpha, checks.size("steps", steps))
+    return _fit_softmax(basis, data.padded(), alpha, checks.size("steps", steps))
+
+
+@staged()
+def _fit_softmax(basis: Basis, data: Data, alpha: Array, steps: int) -> tuple[Model, SoftmaxInfo]:
+    problem, valid, start = _begin(basis, data, alpha)
+    # Only the minimum is differentiated, and not the steps to it.
+    held, start = lax.stop_gradient((problem, start))
+    end = repeat(partial(_newton_step, held), start, lambda now: now.going, steps)
+    return _conclude(problem, valid, end)
 
 
 @compiled()
-def softmax_readout(
-    basis: Basis, data: Data, alpha: Array, steps: int = 60
-) -> tuple[Model, SoftmaxInfo]:
-    """`fit_softmax` on checked arguments, for recipes."""
+def _begin(basis: Basis, data: Data, alpha: Array) -> tuple["_Problem", Array, "_Iterate"]:
     dtype = float_type(basis, data.x)
     basis, alpha = cast((basis, alpha), dtype)
     valid = data.rows(dtype).valid & (alpha >= 0) & (alpha < jnp.inf)
     rows, total_weight = shared_rows(data, dtype)
     problem = _pose(basis, rows, jnp.where(valid, alpha / total_weight, jnp.nan))
-    end = _newton(lax.stop_gradient(problem), steps)
+    count, logits = len(problem.penalties), jnp.zeros_like(rows.targets)
+    readout = jnp.zeros((count, logits.shape[1]), dtype)
+    loss, whitener = problem.loss(readout, logits), jnp.eye(count, dtype=dtype)
+    flags = jnp.bool_(False), jnp.bool_(True)
+    return problem, valid, _Iterate(readout, logits, loss, whitener, jnp.int32(0), *flags)
+
+
+@compiled()
+def _conclude(problem: "_Problem", valid: Array, end: "_Iterate") -> tuple[Model, SoftmaxInfo]:
+    dtype, classes = end.readout.dtype, end.readout.shape[1]
 
     def solve_tangent(hessian: Callable[[Array], Array], change: Array) -> Array:
         tolerance = jnp.finfo(dtype).eps ** 0.6
@@ -99,7 +114,9 @@ def softmax_readout(
 
     readout = lax.custom_root(problem.gradient, end.readout, lambda _, at: at, solve_tangent)
     coef, intercept = readout[:-1], readout[-1] - matmul(problem.means, readout[:-1])
-    model = Model(basis, *nan_unless(valid, (coef, intercept)), jnp.ones((), dtype), data.classes)
+    model = Model(
+        problem.basis, *nan_unless(valid, (coef, intercept)), jnp.ones((), dtype), classes
+    )
     status = first_failure(
         (valid, Status.BAD_INPUT),
         (all_finite((model, end.loss, problem.means)), Status.NOT_FINITE),
@@ -194,53 +211,39 @@ class _Iterate(NamedTuple):
     whitener: Array
     steps: Array
     converged: Array
-    stuck: Array
+    going: Array
 
 
-def _newton(problem: _Problem, steps: int) -> _Iterate:
-    targets, count = problem.rows.targets, len(problem.penalties)
+@compiled()
+def _newton_step(problem: _Problem, now: _Iterate) -> _Iterate:
+    targets = problem.rows.targets
     tolerance = jnp.finfo(targets.dtype).eps ** 0.7
     one_class = targets.any(axis=0).sum() == 1
-
-    def improve(now: _Iterate) -> _Iterate:
-        probabilities = jax.nn.softmax(now.logits)
-        whitener = problem.rewhiten(probabilities, now.whitener)
-        gradient = problem.gradient(now.readout)
-        move = -_solve(
-            lambda v: problem.hessian_times(probabilities, v), gradient, whitener, 0.1, _CG_STEPS
-        )
-        shift, promised = problem.logits(move), -(gradient * move).sum()
-        # Strictly less: where the loss has rounded to zero, the classes are separable.
-        converged = jnp.abs(promised) < tolerance * now.loss
-        converged |= one_class & (now.loss < tolerance)
-
-        def loss_at(length: Array) -> Array:
-            return problem.loss(now.readout + length * move, now.logits + length * shift)
-
-        def too_long(length: Array) -> Array:
-            enough = now.loss * (1 + tolerance * converged) - 1e-4 * length * promised
-            return ~(loss_at(length) <= enough) & (length > _SHORTEST_STEP)
-
-        length = lax.while_loop(too_long, lambda length: length / 2, jnp.ones((), move.dtype))
-        stuck = length <= _SHORTEST_STEP
-        readout = jnp.where(stuck, now.readout, now.readout + length * move)
-        logits = jnp.where(stuck, now.logits, now.logits + length * shift)
-        loss = problem.loss(readout, logits)
-        return _Iterate(readout, logits, loss, whitener, now.steps + 1, converged, stuck)
-
-    readout, logits = jnp.zeros((count, targets.shape[1]), targets.dtype), jnp.zeros_like(targets)
-    start = _Iterate(
-        readout,
-        logits,
-        problem.loss(readout, logits),
-        jnp.eye(count, dtype=targets.dtype),
-        steps=jnp.int32(0),
-        converged=jnp.bool_(False),
-        stuck=jnp.bool_(False),
+    probabilities = jax.nn.softmax(now.logits)
+    whitener = problem.rewhiten(probabilities, now.whitener)
+    gradient = problem.gradient(now.readout)
+    move = -_solve(
+        lambda v: problem.hessian_times(probabilities, v), gradient, whitener, 0.1, _CG_STEPS
     )
-    return lax.while_loop(
-        lambda now: ~now.converged & ~now.stuck & (now.steps < steps), improve, start
-    )
+    shift, promised = problem.logits(move), -(gradient * move).sum()
+    # Strictly less: where the loss has rounded to zero, the classes are separable.
+    converged = jnp.abs(promised) < tolerance * now.loss
+    converged |= one_class & (now.loss < tolerance)
+
+    def loss_at(length: Array) -> Array:
+        return problem.loss(now.readout + length * move, now.logits + length * shift)
+
+    def too_long(length: Array) -> Array:
+        enough = now.loss * (1 + tolerance * converged) - 1e-4 * length * promised
+        return ~(loss_at(length) <= enough) & (length > _SHORTEST_STEP)
+
+    length = lax.while_loop(too_long, lambda length: length / 2, jnp.ones((), move.dtype))
+    stuck = length <= _SHORTEST_STEP
+    readout = jnp.where(stuck, now.readout, now.readout + length * move)
+    logits = jnp.where(stuck, now.logits, now.logits + length * shift)
+    loss = problem.loss(readout, logits)
+    moved = _Iterate(readout, logits, loss, whitener, now.steps + 1, converged, ~converged & ~stuck)
+    return select(now.going, moved, now)
 
 
 def _solve(

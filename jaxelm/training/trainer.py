@@ -75,7 +75,7 @@ def train(
     progress: bool = False,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, TrainInfo]:
-    """Minimises `loss` over the centres, the widths and the readout, in one compiled loop.
+    """Minimises `loss` over the centres, the widths and the readout, in a compiled loop.
 
     The optimiser sees standardised inputs and targets, so one learning rate suits any units.
     A run whose loss overflows, or ends far above its start, is flagged `DIVERGED` and gives the

@@ -25,7 +25,7 @@ from jaxelm.model import Model
 from jaxelm.models.rules.bumps import Fit, Params, Problem, Survey, mean_loss, survey
 from jaxelm.models.rules.candidates import Shapes, make_grid
 from jaxelm.models.rules.minimum import as_minimum
-from jaxelm.models.rules.pursuit import Prices, make_prices, pursue
+from jaxelm.models.rules.pursuit import Prices, make_prices, most_moves, pursue
 from jaxelm.models.rules.sandwich import MOST_INPUTS, standard_errors
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
@@ -34,7 +34,7 @@ from jaxelm.training.descent import Descent, Point, descend
 from jaxelm.training.objective import shared_rows
 from jaxelm.training.optimizers import Optimizer, annealed_adam, check_optimizer
 from jaxelm.training.softmax import ALPHA, fit_softmax
-from jaxelm.training.trainer import TrainInfo
+from jaxelm.training.trainer import TrainInfo, progress_bar
 
 _LEARNING_RATE = 0.05
 # Without a given penalty, a standardised coefficient has a Gaussian prior of this precision.
@@ -77,6 +77,7 @@ def fit_rule(
     optimizer: Optimizer | None = None,
     learning_rate: Any = None,
     steps: int = 500,
+    progress: bool = False,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, RuleInfo]:
     """A linear rule plus Gaussian units for its exceptions; `rule` and `exceptions` read it.
@@ -102,6 +103,7 @@ def fit_rule(
         optimizer: as in `train`. `None` is Adam, at a rate that rises and then falls to zero.
         learning_rate: as in `train`, or the peak rate of that default, 0.05.
         steps: how many steps to train for. The model of least loss among them is returned.
+        progress: show a bar, unless the call is under a transform.
         max_bytes: work that needs more memory than this is refused.
 
     Returns:
@@ -136,9 +138,9 @@ def fit_rule(
         first = _Start(plain, info.status, info.alpha if classes is None else ALPHA)
     else:
         first = _constant(basis, padded)
-    model, info = _add_exceptions(
-        key, first, padded, options, units=units, fixed=fixed, optimizer=optimizer, steps=steps
-    )
+    with progress_bar(progress, most_moves(units) + steps, (first, padded, options, key)) as tick:
+        sizes = units, fixed, optimizer, steps
+        model, info = _add_exceptions(key, first, padded, options, *sizes, tick)
     return replace(model, encoder=encoder, labels=labels), info
 
 
@@ -173,7 +175,7 @@ def _constant(basis: Linear, data: Data) -> _Start:
     return _Start(Model(basis, coef, intercept, scale, data.classes), np.int32(Status.OK), 0)
 
 
-@staged("units", "fixed", "optimizer", "steps")
+@staged("units", "fixed", "optimizer", "steps", "progress")
 def _add_exceptions(
     key: Array,
     first: _Start,
@@ -183,16 +185,19 @@ def _add_exceptions(
     fixed: bool,
     optimizer: Optimizer,
     steps: int,
+    progress: Any,
 ) -> tuple[Model, RuleInfo]:
     problem, valid, *rest = _pose(key, first, data, options, fixed, units=units)
     # Neither the search nor the optimiser is differentiated: only the minimum that they reach.
     held, grid, prices, start, rate = lax.stop_gradient((problem, *rest, options.learning_rate))
     start = survey(held, start)
-    found = pursue(held, grid, prices, start)
+    found = pursue(held, grid, prices, start, progress)
 
     fit, params = _trainable(found.fit, options.all_units, fixed=fixed, shape=data.output_shape)
     objective = Partial(_point, held, fit, found.noise)
-    run = descend(objective, params, optimizer, steps, learning_rate=rate, keep_best=True)
+    run = descend(
+        objective, params, optimizer, steps, learning_rate=rate, keep_best=True, progress=progress
+    )
     found = survey(held, run.answer)
 
     spread = standard_errors(held, found)

@@ -64,20 +64,33 @@ def make_prices(problem: Problem) -> Prices:
     return select(problem.all_units, Prices(*jnp.array([-1e6, 4], bump.dtype)), usual)
 
 
-def pursue(problem: Problem, grid: Shapes, prices: Prices, start: Survey) -> Survey:
-    """Makes moves until none of them pays."""
+def most_moves(units: int) -> int:
+    """After so many moves the search ends in any case."""
+    return 6 + 4 * units
+
+
+def pursue(problem: Problem, grid: Shapes, prices: Prices, start: Survey, progress: Any) -> Survey:
+    """Makes moves until none of them pays. A plain call tells `progress` of them."""
+    left = most = most_moves(len(start.bumps))
 
     def refit(now: _Refit) -> _Refit:
         refitted = survey(problem, refine(problem, survey(problem, now.next)))
         return _review(problem, prices, now, refitted)
 
     def move(search: _Search) -> _Search:
+        nonlocal left
+        if progress is not None:
+            left -= 1
+            progress(1)
         first = _propose(problem, grid, prices, search)
         trial = repeat(refit, first, lambda now: now.going, _MOST_REFITS).last
         return _judge(problem, prices, search, trial)
 
     search = _Search(start, start, np.int32(-1), np.bool_(True))
-    return repeat(move, search, lambda now: now.going, 6 + 4 * len(start.bumps)).best
+    search = repeat(move, search, lambda now: now.going, most)
+    if progress is not None:
+        progress(left)
+    return search.best
 
 
 @stage
