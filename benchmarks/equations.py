@@ -45,7 +45,7 @@ PROBLEMS = {
 }
 # Our units and scale; FastLSQ's scale with its default 1,500 units, and with as many as ours.
 SETTINGS = dict(
-    zip(PROBLEMS, [(800, 3, 10, 10), (300, 0.7, 3, 3), (1000, 0.2, 0.5, 0.5)], strict=True)
+    zip(PROBLEMS, [(1000, 4, 10, 10), (300, 1, 4.2, 6), (1000, 0.2, 0.5, 0.5)], strict=True)
 )
 
 

@@ -196,3 +196,22 @@ def test_ridge_gives_a_good_answer_where_singular_values_fall_to_rounding(rng):
 def test_misuse_is_refused(conditions, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         je.collocate(sines(), conditions, **options)
+
+
+@pytest.mark.slow
+def test_a_nonlinear_problem_does_not_stop_a_step_short(key, rng):
+    def solution(p):
+        return jnp.sin(jnp.pi * p).prod()
+
+    def operator(u, p):
+        return u(p) ** 3 - jnp.trace(jax.hessian(u)(p))
+
+    inner, edge = rng.uniform(size=(900, 2)), rng.uniform(size=(300, 2))
+    edge[np.arange(300), rng.integers(2, size=300)] = rng.integers(2, size=300)
+    source = jax.vmap(lambda p: operator(solution, p))(inner)
+    conditions = [(lambda u, p, f: operator(u, p) - f, inner, source), (lambda u, p: u(p), edge)]
+    for scale in 0.9, 1.0, 1.2:
+        basis = je.basis.random(key, inner, 300, activation="sin", scale=scale)
+        model, info = je.collocate(basis, conditions)
+        assert info.ok
+        np.testing.assert_allclose(je.predict(model, inner), jax.vmap(solution)(inner), atol=1e-11)

@@ -176,7 +176,7 @@ def _propose(last: Progress, linear: Solution) -> Progress:
 
 @compiled(cold=True)
 def _review(last: Progress, norms: list[Array], factors: list[Array], penalty: Penalty) -> Progress:
-    """Takes the candidate, or halves the step. A step that does as its model said is the last."""
+    """Takes the candidate, or halves the step. A first step that does as predicted is the last."""
     tried, coef = _iterate(last.candidate, norms, factors, penalty), last.linear.coef[:, 0]
     predicted, eps = _cost(last.linear.residual, coef, penalty), jnp.finfo(coef.dtype).eps
     rounding = 20 * eps * norm(last.linear.inverse.scale * coef) + eps ** (2 / 3) * predicted
@@ -184,7 +184,7 @@ def _review(last: Progress, norms: list[Array], factors: list[Array], penalty: P
     before, now = (jnp.concatenate([own[1] for own in at.norms]) for at in (last.at, tried))
     steady = (last.halvings == 0) & (jnp.abs(now - before) <= _STEADY * before).all()
     as_predicted, promised = jnp.abs(tried.cost - predicted) <= rounding, last.at.cost - predicted
-    converged = steady & (as_predicted | (promised <= rounding))
+    converged = steady & ((as_predicted & (last.steps == 1)) | (promised <= rounding))
     # Armijo's rule.
     enough = jnp.maximum(promised, 0) / 2 ** (2 + last.halvings).astype(coef.dtype)
     taken = (steady & as_predicted) | (tried.cost < last.at.cost - enough)

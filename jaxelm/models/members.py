@@ -41,6 +41,8 @@ _POOLING = 0.15
 # The least penalty in roundings: of a member's readout; and for each √unit, of a step's normal
 # equations, whose factor is NaN if their rounding outweighs it.
 _LEAST_PENALTY, _LEAST_STEP_PENALTY = 960, 16
+# A free intercept makes that rounding grow as the units do. More than these can do without it.
+_FEW_UNITS = 64
 # The members that open a round.
 _ROUNDS = 0, 1, 3
 # The smooth member's least penalty, in residual variances.
@@ -217,11 +219,13 @@ def _start(
         # Under a prior of about unit variance on each coefficient, the penalty is the noise.
         eps = jnp.finfo(dtype).eps
         alpha = jnp.maximum(1.2 * noise if alpha is None else alpha.mean(), _LEAST_PENALTY * eps)
-        least = _LEAST_STEP_PENALTY * len(present) ** 0.5 * eps
+        if len(present) <= _FEW_UNITS:
+            least = _LEAST_STEP_PENALTY / 2 * len(present) * eps
+        else:
+            least = _LEAST_STEP_PENALTY * len(present) ** 0.5 * eps
+            plan = replace(plan, frozen=frozenset({"intercept"}))
         batch = jnp.minimum(table.size, plan.batch_size or table.size)
         relative, unit = jnp.maximum(alpha / batch, least), width**0.5 * one
-        # A free intercept would multiply the rounding in the sum of the weights by the units.
-        plan = replace(plan, frozen=frozenset({"intercept"}))
     plan = replace(plan, penalty=Penalty(relative), pool_widths=_POOLING * spread / table.size)
     seed = (lax.stop_gradient(place[0]) * 2.0**32).astype(np.uint32)
     task = Task(model, rows, None, totals, seed, plan, coef[0], unit)
