@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -48,6 +49,14 @@ def pytest_runtest_teardown():
     # Each compiled kernel maps memory, and Linux ends a process that has 65,530 mappings.
     if next(_finished) % 200 == 0:
         jax.clear_caches()
+
+
+@pytest.fixture
+def no_collection():
+    """A KeyboardInterrupt that lands in a callback of the garbage collector is lost."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

@@ -74,6 +74,7 @@ LONG_CALLS = {
 
 
 @pytest.mark.parametrize(("module", "stage"), LONG_CALLS, ids=[name for _, name in LONG_CALLS])
+@pytest.mark.usefixtures("no_collection")
 def test_ctrl_c_is_heard_between_the_stages_of_a_long_fit(module, stage, monkeypatch):
     monkeypatch.setattr(summary, "_LONG_WORK", 0)
     run, original, calls = LONG_CALLS[module, stage], getattr(module, stage), []

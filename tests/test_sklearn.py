@@ -24,7 +24,7 @@ def expected_failures(estimator):
     return {"check_sample_weight_equivalence_on_dense_data": reason}
 
 
-@pytest.mark.slow
+@pytest.mark.examples
 @parametrize_with_checks(
     [ELMRegressor(32), ELMClassifier(32), RBFRegressor(8, steps=20), RBFClassifier(8, steps=20)],
     expected_failed_checks=expected_failures,

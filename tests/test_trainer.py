@@ -340,6 +340,7 @@ class Bend(je.basis.Basis):
 
 @pytest.mark.parametrize("recipe", [False, True], ids=["train", "fit_rbf"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_collection")
 def test_an_endless_run_can_be_interrupted(recipe, key):
     run = partial(je.fit_rbf, key) if recipe else partial(je.train, start())
     before, threads = run(X, Y, **ADAM)[1].loss, set(threading.enumerate())
