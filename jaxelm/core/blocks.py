@@ -49,16 +49,21 @@ def blocks_of(rows: Any, weights: Any, size: int) -> Iterator[tuple[Any, Any]]:
             yield extended(block[0], size), extended(block[1], size, filler=0)
 
 
-def in_threads(work: Callable[[Any], Total], items: Iterable[Any]) -> Iterator[Total]:
-    """`map(work, items)`, in order, with a few at work at once on a CPU."""
-    threads = min(os.cpu_count() or 1, _MOST_THREADS) if jax.default_backend() == "cpu" else 1
+def for_another_thread(work: Callable[[Any], Total]) -> Callable[[Any], Total]:
+    """`work`, run to its end under this thread's precision and device, which others lack."""
     x64, device = jnp.result_type(float) == np.float64, jax.config.values["jax_default_device"]
 
     def run(item: Any) -> Total:
-        # JAX's settings belong to a thread.
         with jax.enable_x64(x64), jax.default_device(device):
             return jax.block_until_ready(work(item))
 
+    return run
+
+
+def in_threads(work: Callable[[Any], Total], items: Iterable[Any]) -> Iterator[Total]:
+    """`map(work, items)`, in order, with a few at work at once on a CPU."""
+    threads = min(os.cpu_count() or 1, _MOST_THREADS) if jax.default_backend() == "cpu" else 1
+    run = for_another_thread(work)
     pool, running = ThreadPoolExecutor(threads), collections.deque[Any]()
     try:
         for item in items:

@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxelm.basis.combined import Concat, concat
 from jaxelm.basis.radial_units import Radial
+from jaxelm.core.blocks import for_another_thread
 from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.stages import compiled, is_plain, lenient
@@ -174,13 +175,7 @@ def together(plain: bool, *jobs: Callable[[], Any]) -> list[Any]:
     """The jobs' results. A plain call spreads them over threads: XLA trains on about one core."""
     if not plain:
         return [job() for job in jobs]
-    x64, device = jnp.result_type(float) == np.float64, jax.config.values["jax_default_device"]
-
-    def run(job: Callable[[], Any]) -> Any:
-        # JAX's settings belong to a thread.
-        with jax.enable_x64(x64), jax.default_device(device):
-            return jax.block_until_ready(lenient(job)())
-
+    run = for_another_thread(lambda job: lenient(job)())
     pool = ThreadPoolExecutor(os.cpu_count() if jax.default_backend() == "cpu" else 1)
     try:
         futures = [pool.submit(run, job) for job in jobs]
