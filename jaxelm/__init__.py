@@ -12,13 +12,13 @@ from jaxelm.core.status import Status
 from jaxelm.files.storage import load, load_metadata, save
 from jaxelm.geometry.clustering import Clusters
 from jaxelm.model import Model, as_function, features, predict, predict_label, predict_proba
-from jaxelm.models.collocation import CollocationInfo, collocate
+from jaxelm.models.collocation.fitting import CollocationInfo, collocate
 from jaxelm.models.elm import fit_elm
 from jaxelm.models.interpolation import InterpolationInfo, interpolate
-from jaxelm.models.rbf import fit_rbf
+from jaxelm.models.rbf.fitting import fit_rbf
 from jaxelm.models.rules.fitting import RuleInfo, fit_rule
 from jaxelm.models.rules.reading import Exceptions, exceptions, explain, rule
-from jaxelm.models.svm import SvmInfo, fit_svm, keep_support_vectors
+from jaxelm.models.svm.fitting import SvmInfo, fit_svm, keep_support_vectors
 from jaxelm.models.votes import VotesInfo, fit_votes
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.folds import FoldInfo, cross_validate

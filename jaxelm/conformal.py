@@ -13,15 +13,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.core.data import Inputs, Rows, as_data
-from jaxelm.core.padding import COARSE, pad_rows
-from jaxelm.core.stages import compiled, is_plain
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.scaling import Scaler, fit_scaler
 from jaxelm.linalg.products import nonzero, safe_sqrt
 from jaxelm.model import Model, check_model, encoded, map_inputs, predict
+from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
+from jaxelm.runtime.padding import COARSE, pad_rows
+from jaxelm.runtime.stages import compiled, is_plain
 
 _LEAST_ROWS, _MOST_CHOOSING, _MOST_CALIBRATING = 20, 512, 2048
 # How many rows the overall mean error is worth in a local one.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.core import checks
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import float_type, nan_unless
+from jaxelm.core.trees import float_type, nan_unless
+from jaxelm.runtime.stages import compiled
 
 __all__ = ["Split", "curve", "noisy_curve", "noisy_rule", "rule_and_exceptions"]
 

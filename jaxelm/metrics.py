@@ -12,11 +12,11 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets
-from jaxelm.core.padding import COARSE, pad_rows
 from jaxelm.core.rounding import warn_if_rounded
-from jaxelm.core.stages import compiled, is_plain
-from jaxelm.core.transforms import cast, float_type, nan_unless
+from jaxelm.core.trees import cast, float_type, nan_unless
 from jaxelm.linalg.products import norm
+from jaxelm.runtime.padding import COARSE, pad_rows
+from jaxelm.runtime.stages import compiled, is_plain
 from jaxelm.table.labels import learn_labels
 
 __all__ = ["accuracy", "calibration_error", "log_loss", "rmse"]

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import STATIC, Basis, check_basis, count_units, evaluate
-from jaxelm.core.chunks import chunk_rows
 from jaxelm.core.data import Inputs, as_inputs
-from jaxelm.core.padding import map_rows
-from jaxelm.core.transforms import cast, float_type
+from jaxelm.core.trees import cast, float_type
 from jaxelm.linalg.products import matmul, thin_matmul
+from jaxelm.runtime.chunks import chunk_rows
+from jaxelm.runtime.padding import map_rows
 from jaxelm.table.encoding import Encoder, encode_inputs, is_table
 from jaxelm.table.labels import decode_labels, encode_labels
 from jaxelm.table.learning import Target, encode_again

@@ -32,7 +32,7 @@ from jaxelm.core.data import as_weights
 from jaxelm.core.status import Status
 from jaxelm.model import predict, predict_label, predict_proba
 from jaxelm.models.elm import fit_elm
-from jaxelm.models.rbf import fit_rbf
+from jaxelm.models.rbf.fitting import fit_rbf
 from jaxelm.table.cells import is_frame
 from jaxelm.table.learning import from_table
 from jaxelm.weighting import weigh_classes

@@ -8,10 +8,10 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets, as_weights, valid_weights
-from jaxelm.core.padding import COARSE, pad_rows, trim_rows
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import float_type, nan_unless
+from jaxelm.core.trees import float_type, nan_unless
 from jaxelm.linalg.products import nonzero
+from jaxelm.runtime.padding import COARSE, pad_rows, trim_rows
+from jaxelm.runtime.stages import compiled
 
 
 def weigh_classes(

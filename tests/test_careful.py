@@ -9,8 +9,8 @@ import pytest
 
 import jaxelm as je
 from jaxelm.geometry import clustering
-from jaxelm.linalg import sketch, summary
-from jaxelm.models import dual
+from jaxelm.linalg.step1_summarise import sketch, summary
+from jaxelm.models.svm import dual
 from jaxelm.training import softmax
 from tests import references
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxelm as je
-from jaxelm.linalg import iteration, solver
+from jaxelm.linalg import solver
+from jaxelm.linalg.step4_correct import iteration
 from tests import references
 from tests.references import distance
 

@@ -18,8 +18,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxelm as je
-from jaxelm.core.sharding import device_count
-from jaxelm.core.stages import compiled
+from jaxelm.runtime.sharding import device_count
+from jaxelm.runtime.stages import compiled
 from tests.test_stream import distance, reference
 
 ROOT = Path(__file__).parents[1]

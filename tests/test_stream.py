@@ -13,7 +13,7 @@ from jax import lax
 
 import jaxelm as je
 from jaxelm import stream
-from jaxelm.linalg import moments
+from jaxelm.linalg.step1_summarise import moments
 from tests import references
 
 ROWS, UNITS, ALPHA = 6000, 24, 1e-3

@@ -11,15 +11,15 @@ from jaxelm.basis.base import evaluate
 from jaxelm.basis.hidden_layer import Activation, Neurons, random
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.padding import pad_rows
-from jaxelm.core.stages import compiled
 from jaxelm.core.status import Status
-from jaxelm.core.transforms import cast, float_type, nan_unless
+from jaxelm.core.trees import cast, float_type, nan_unless
 from jaxelm.geometry.scaling import row_shares
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.linalg.solution import Penalty
 from jaxelm.linalg.solver import solve, working_bytes
+from jaxelm.linalg.step3_solve.solution import Penalty
+from jaxelm.runtime.padding import pad_rows
+from jaxelm.runtime.stages import compiled
 
 
 def autoencoder(

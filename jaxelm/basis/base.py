@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.core.data import Inputs
-from jaxelm.core.transforms import cast, float_type
+from jaxelm.core.trees import cast, float_type
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.linalg.products import matmul
 

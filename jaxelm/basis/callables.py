@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxelm.basis.base import STATIC, Basis
-from jaxelm.core.transforms import is_float
+from jaxelm.core.trees import is_float
 
 
 @jax.tree_util.register_dataclass

@@ -13,7 +13,7 @@ from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate, evaluate_once
 from jaxelm.core.data import Inputs
 from jaxelm.core.rounding import warn_of_rounding
-from jaxelm.core.stages import is_plain
+from jaxelm.runtime.stages import is_plain
 
 
 @dataclass(frozen=True)

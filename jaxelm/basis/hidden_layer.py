@@ -11,10 +11,10 @@ from jax import Array
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs, as_weights
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import float_type, nan_unless
+from jaxelm.core.trees import float_type, nan_unless
 from jaxelm.geometry.scaling import identity_scaler, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
+from jaxelm.runtime.stages import compiled
 
 Activation = str | Callable[[Array], Array]
 

@@ -16,11 +16,11 @@ from jax import Array, lax
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.padding import COARSE, pad_rows
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import cast, float_type
+from jaxelm.core.trees import cast, float_type
 from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
 from jaxelm.linalg.products import nonzero
+from jaxelm.runtime.padding import COARSE, pad_rows
+from jaxelm.runtime.stages import compiled
 
 
 @jax.tree_util.register_dataclass

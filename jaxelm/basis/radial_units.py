@@ -9,17 +9,17 @@ from jax import Array, lax
 
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.padding import pad_rows
-from jaxelm.core.stages import compiled, staged
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
 from jaxelm.geometry.distances import gaussian_sums, squared_distances
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel, profile
 from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
 from jaxelm.geometry.warping import fit_warp
 from jaxelm.linalg.products import nonzero
+from jaxelm.runtime.chunks import chunk_rows, map_chunks
+from jaxelm.runtime.padding import pad_rows
+from jaxelm.runtime.stages import compiled, staged
 
 # The default width, in distances to the next centre: neighbours overlap well.
 _OVERLAP = 1.5

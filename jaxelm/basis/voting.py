@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jaxelm.basis.base import STATIC, Basis, evaluate
 from jaxelm.basis.radial_units import Radial
-from jaxelm.core.chunks import chunk_rows, map_chunks
 from jaxelm.core.data import Inputs
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import apply_kernel
 from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.runtime.chunks import chunk_rows, map_chunks
 
 
 @jax.tree_util.register_dataclass

@@ -1,1 +1,1 @@
-"""What every layer shares: checks, data, statuses, chunks and devices."""
+"""What every layer shares: argument checks, the form of the data, and statuses."""

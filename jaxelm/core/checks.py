@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxelm.core.sharding import is_spread
+from jaxelm.runtime.sharding import is_spread
 
 MAX_BYTES = 16 * 2**30
 _OR_A_FRAME = ", or give fit_elm, fit_rbf or fit_rule a data frame"

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxelm.core import checks
-from jaxelm.core.padding import FINE, pad_rows
 from jaxelm.core.rounding import refuse_if_flushed, warn_if_rounded
-from jaxelm.core.stages import is_plain
-from jaxelm.core.transforms import all_finite, float_type
+from jaxelm.core.trees import all_finite, float_type
+from jaxelm.runtime.padding import FINE, pad_rows
+from jaxelm.runtime.stages import is_plain
 
 
 class Inputs(NamedTuple):
@@ -143,6 +143,19 @@ def as_weights(weights: Any, rows: int, *, allow_all_zero: bool = False) -> Any:
             if not weights.any():
                 raise ValueError("weights are all zero; expected at least one positive weight.")
     return weights
+
+
+def as_groups(groups: Any, rows: int) -> np.ndarray | None:
+    """Checks one label per row, or `None`, and numbers the labels from zero in sorted order."""
+    if groups is None:
+        return None
+    if checks.is_traced(groups):
+        raise TypeError("groups is traced; expected values. Close over it as a NumPy array.")
+    groups = np.asarray(groups)
+    if groups.shape != (rows,):
+        raise ValueError(f"groups has shape {groups.shape}; expected one per row, ({rows},).")
+    checks.require("groups", groups, lambda xp, name: name == name, "no missing name")
+    return np.unique(groups, return_inverse=True)[1].astype(np.int32)
 
 
 def as_targets(

@@ -22,9 +22,9 @@ from jaxelm.core.data import Inputs, Rows
 from jaxelm.geometry.kernels import KERNELS
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.geometry.warping import Warp
-from jaxelm.linalg.covariance import Covariance, Running
-from jaxelm.linalg.moments import Moments
+from jaxelm.linalg.step1_summarise.moments import Moments
 from jaxelm.model import Model
+from jaxelm.readout.covariance import Covariance, Running
 from jaxelm.readout.uncertainty import Posterior
 from jaxelm.stream.reservoir import Reservoir
 from jaxelm.stream.state import State

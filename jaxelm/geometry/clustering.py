@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.padding import pad_rows, trim_rows
-from jaxelm.core.stages import compiled, is_plain, repeat, staged
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless, select
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
 from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
+from jaxelm.runtime.padding import pad_rows, trim_rows
+from jaxelm.runtime.stages import compiled, is_plain, repeat, staged
 
 STEPS = 300
 # Lloyd's steps end when the centres' squared movement is this share of an input's variance.

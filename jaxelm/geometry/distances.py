@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxelm.core.transforms import any_member
 from jaxelm.linalg.products import matmul
+from jaxelm.runtime.batching import any_in_batch
 
 # Up to here, subtracting input by input is as fast as a matrix product.
 _FEW_INPUTS = 3
@@ -81,7 +81,7 @@ def _in_range(z: Array) -> Array:
 
 def _cancels(centers: Array, sharpness: Array) -> Array:
     reach = lax.stop_gradient(jnp.square(centers * sharpness).sum(axis=1))
-    return any_member((reach > _LARGEST_REACH).any())
+    return any_in_batch((reach > _LARGEST_REACH).any())
 
 
 def _factors(z: Array, centers: Array, sharpness: Array) -> tuple[Array, Array]:

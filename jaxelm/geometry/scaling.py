@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.core.data import Inputs, valid_weights
-from jaxelm.core.padding import COARSE, pad_rows
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.products import nonzero, safe_sqrt
+from jaxelm.runtime.padding import COARSE, pad_rows
+from jaxelm.runtime.stages import compiled
 
 
 @jax.tree_util.register_dataclass

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.core.chunks import take_rows
 from jaxelm.core.data import Inputs
 from jaxelm.geometry.scaling import Scaler, draw_rows, fit_scaler, running_weights
 from jaxelm.linalg.products import nonzero
+from jaxelm.runtime.chunks import take_rows
 
 # The curves to choose from: where among the sorted rows each is centred, and how far it stays
 # straight, in typical distances from the median. The first is a straight line in effect.

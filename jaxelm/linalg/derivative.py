@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxelm.linalg.error import tolerance
-from jaxelm.linalg.iteration import invert, precondition, residual_moments
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.solution import Penalty, Solution
+from jaxelm.linalg.step3_solve.error import tolerance
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.linalg.step4_correct.iteration import invert, precondition, residual_moments
 
 # The coefficients, and the intercept of the centred problem.
 Unknowns = tuple[Array, Array]

@@ -8,19 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.core.padding import COARSE, DOUBLING, FINE, pad_rows
-from jaxelm.core.stages import compiled, is_plain, repeat, staged, when
-from jaxelm.core.transforms import cast, select
-from jaxelm.linalg import iteration, sketch
+from jaxelm.core.trees import cast, select
 from jaxelm.linalg.derivative import differentiable
-from jaxelm.linalg.factor import factorise
-from jaxelm.linalg.penalty import choose
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.rank import damped, may_be_singular, reveal, with_null_space
-from jaxelm.linalg.refinement import refine
-from jaxelm.linalg.solution import Penalty, Solution, solve_factored
-from jaxelm.linalg.summary import Summary, by_qr, by_span
-from jaxelm.linalg.system import prepare
+from jaxelm.linalg.step1_summarise import sketch
+from jaxelm.linalg.step1_summarise.summary import Summary, by_qr, by_span
+from jaxelm.linalg.step1_summarise.system import prepare
+from jaxelm.linalg.step2_factor.rank import damped, may_be_singular, reveal, with_null_space
+from jaxelm.linalg.step2_factor.triangular import factorise
+from jaxelm.linalg.step3_solve.penalty import choose
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution, solve_factored
+from jaxelm.linalg.step4_correct import iteration
+from jaxelm.linalg.step4_correct.refinement import refine
+from jaxelm.runtime.padding import COARSE, DOUBLING, FINE, pad_rows
+from jaxelm.runtime.stages import compiled, is_plain, repeat, staged, when
 
 METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 

@@ -14,15 +14,15 @@ from jaxelm.basis.polynomials import count_terms, polynomial
 from jaxelm.basis.radial_units import radial_at
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data
-from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.transforms import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import Kernel, check_kernel, profile
 from jaxelm.geometry.scaling import fit_scaler, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.saddle import solve_saddle, span_and_inverse
 from jaxelm.model import Model
+from jaxelm.runtime.stages import compiled
 
 _PROBES = 256
 

@@ -11,14 +11,14 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.voting import Nearest, Tally
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
-from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.transforms import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless
 from jaxelm.geometry.clustering import rescaled
 from jaxelm.geometry.kernels import KERNELS, Kernel, check_kernel
 from jaxelm.geometry.scaling import scaler_and_varying
 from jaxelm.linalg.products import nonzero
 from jaxelm.model import Model
+from jaxelm.runtime.stages import compiled
 
 _SIMILARITIES = [name for name, facts in KERNELS.items() if facts.degree < 0]
 

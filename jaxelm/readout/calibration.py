@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.core.stages import compiled
 from jaxelm.linalg.products import nonzero
+from jaxelm.runtime.stages import compiled
 
 _MOST_STEPS = 40
 _ABSENT = 30

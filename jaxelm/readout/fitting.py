@@ -10,15 +10,15 @@ from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.basis.combined import warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
-from jaxelm.core.padding import pad_rows
-from jaxelm.core.stages import staged
-from jaxelm.core.transforms import float_type
+from jaxelm.core.trees import float_type
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, predict
 from jaxelm.readout.calibration import calibrate
 from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, conclude
+from jaxelm.runtime.padding import pad_rows
+from jaxelm.runtime.stages import staged
 
 
 def fit(

@@ -12,24 +12,24 @@ from jax import Array, lax
 from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.basis.combined import warn_if_detail_is_lost
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
-from jaxelm.core.data import Data, as_data
-from jaxelm.core.padding import padded_count
-from jaxelm.core.stages import compiled, is_plain
+from jaxelm.core.data import Data, as_data, as_groups
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.transforms import cast, float_type, nan_unless
+from jaxelm.core.trees import cast, float_type, nan_unless
 from jaxelm.linalg.derivative import derived_as
-from jaxelm.linalg.moments import Moments
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import solve, solve_summary
-from jaxelm.linalg.spectrum import decompose
-from jaxelm.linalg.summary import exact_summary
-from jaxelm.linalg.system import prepare
+from jaxelm.linalg.step1_summarise.moments import Moments
+from jaxelm.linalg.step1_summarise.summary import exact_summary
+from jaxelm.linalg.step1_summarise.system import prepare
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.linalg.step3_solve.spectrum import decompose
 from jaxelm.readout.fitting import as_problem
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
-from jaxelm.readout.selection import check_alphas, least_sound
+from jaxelm.readout.selection import argmin_valid, check_alphas
+from jaxelm.runtime.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
+from jaxelm.runtime.padding import padded_count
+from jaxelm.runtime.stages import compiled, is_plain
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +51,7 @@ class FoldInfo(Outcome):
     @property
     def best(self) -> Array:
         """The index of the least `mse` among the penalties that are `ok`; 0 if none is."""
-        return least_sound(self.mse, self.score, self.ok)
+        return argmin_valid(self.mse, self.score, self.ok)
 
 
 def cross_validate(
@@ -94,16 +94,10 @@ def cross_validate(
 
 def _deal(groups: Any, rows: int, folds: int) -> np.ndarray:
     """The rows of each fold, padded with −1 to one length."""
-    if checks.is_traced(groups):
-        raise TypeError("groups is traced; expected values. Close over it as a NumPy array.")
-    if groups is None:
+    if (group := as_groups(groups, rows)) is None:
         fold = np.arange(rows) % folds
     else:
-        groups = np.asarray(groups)
-        if groups.shape != (rows,):
-            raise ValueError(f"groups has shape {groups.shape}; expected one per row, ({rows},).")
-        checks.require("groups", groups, lambda xp, name: name == name, "no missing name")
-        _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        sizes = np.bincount(group)
         homes, loads = np.zeros_like(sizes), np.zeros(folds)
         for index in np.argsort(-sizes, kind="stable"):
             homes[index] = loads.argmin()

@@ -10,12 +10,12 @@ from jax import Array
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_targets, as_weights
 from jaxelm.core.rounding import warn_if_rounded
-from jaxelm.core.stages import compiled, staged
 from jaxelm.core.status import Outcome
-from jaxelm.core.transforms import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import METHODS, solve, working_bytes
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.runtime.stages import compiled, staged
 
 
 @jax.tree_util.register_dataclass

@@ -12,21 +12,21 @@ from jaxelm.basis.base import Basis, count_units
 from jaxelm.basis.combined import Concat, parts_of
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
-from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.transforms import cast, float_type, nan_unless
+from jaxelm.core.trees import cast, float_type, nan_unless
 from jaxelm.linalg.derivative import no_derivative
-from jaxelm.linalg.leave_one_out import over_prefixes
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.solution import Penalty
 from jaxelm.linalg.solver import choose_route, solve_summary, summarise
-from jaxelm.linalg.summary import Summary
-from jaxelm.linalg.system import System, prepare
+from jaxelm.linalg.step1_summarise.summary import Summary
+from jaxelm.linalg.step1_summarise.system import System, prepare
+from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_problem, check_fit, fit_readout
 from jaxelm.readout.least_squares import FitInfo, check_penalty, valid_penalty
-from jaxelm.readout.selection import in_target_units, least_sound
+from jaxelm.readout.leave_one_out import over_prefixes
+from jaxelm.readout.selection import argmin_valid, in_target_units
+from jaxelm.runtime.stages import compiled
 
 # A column that keeps less than this many roundings of its length adds nothing new.
 _DEPENDENT = 100
@@ -51,7 +51,7 @@ class PrefixInfo(Outcome):
     @property
     def best(self) -> Array:
         """The index of the least `loo` among the prefixes that are `ok`; 0 if none is."""
-        return least_sound(self.loo, self.score, self.ok)
+        return argmin_valid(self.loo, self.score, self.ok)
 
 
 def score_prefixes(

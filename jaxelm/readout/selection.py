@@ -11,18 +11,18 @@ from jax import Array, lax
 from jaxelm.basis.base import Basis, count_units
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
-from jaxelm.core.stages import compiled
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.transforms import cast, float_type, nan_unless
+from jaxelm.core.trees import cast, float_type, nan_unless
 from jaxelm.linalg.derivative import derived_as
-from jaxelm.linalg.leave_one_out import of_solution, over_penalties
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import choose_route, solve, summarise
-from jaxelm.linalg.spectrum import decompose
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.linalg.step3_solve.spectrum import decompose
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo
+from jaxelm.readout.leave_one_out import of_solution, over_penalties
+from jaxelm.runtime.stages import compiled
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +43,7 @@ class PathInfo(FitInfo):
     @property
     def best(self) -> Array:
         """The index of the least `loo` among the members that are `ok`; 0 if none is."""
-        return least_sound(self.loo, self.score, self.ok)
+        return argmin_valid(self.loo, self.score, self.ok)
 
 
 def path(
@@ -96,7 +96,7 @@ def check_alphas(alphas: Any) -> Any:
     return alphas
 
 
-def least_sound(errors: Array, scores: Array | None, ok: Array) -> Array:
+def argmin_valid(errors: Array, scores: Array | None, ok: Array) -> Array:
     """The index of the least error that can be trusted, along the last axis."""
     return jnp.where(ok, errors if scores is None else scores, jnp.inf).argmin(axis=-1)
 

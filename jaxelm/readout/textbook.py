@@ -11,13 +11,13 @@ from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.basis.combined import parts_of
 from jaxelm.basis.polynomials import Polynomial, count_terms, factors
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.core.data import Inputs, as_inputs, as_weights, valid_weights
-from jaxelm.core.padding import pad_rows
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless
 from jaxelm.linalg.products import matmul
 from jaxelm.model import Model, check_model
+from jaxelm.runtime.chunks import chunk_rows, sum_chunks
+from jaxelm.runtime.padding import pad_rows
+from jaxelm.runtime.stages import compiled
 
 
 def gram(basis: Basis, x: Any, *, weights: Any = None, max_bytes: int = checks.MAX_BYTES) -> Array:

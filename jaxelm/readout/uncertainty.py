@@ -9,19 +9,19 @@ from jax import Array, lax
 
 from jaxelm.basis.base import Basis, count_units, evaluate
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs, as_weights
-from jaxelm.core.padding import COARSE, map_rows
-from jaxelm.core.stages import compiled, is_plain, staged
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
-from jaxelm.linalg.covariance import MOST_DENSE_UNITS, Covariance, Running, absorb, covariance
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.derivative import no_derivative
-from jaxelm.linalg.solution import Penalty, Solution
 from jaxelm.linalg.solver import solve
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, encoded, encoded_for_training
+from jaxelm.readout.covariance import MOST_DENSE_UNITS, Covariance, Running, absorb, covariance
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo, check_penalty
+from jaxelm.runtime.chunks import chunk_rows
+from jaxelm.runtime.padding import COARSE, map_rows
+from jaxelm.runtime.stages import compiled, is_plain, staged
 
 
 @jax.tree_util.register_dataclass

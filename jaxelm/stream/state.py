@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.basis.base import STATIC, Basis, count_units, evaluate
-from jaxelm.core.chunks import fold_chunks
 from jaxelm.core.data import Data, Inputs, Rows
-from jaxelm.core.stages import compiled
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, any_member, select
-from jaxelm.linalg.moments import Moments
+from jaxelm.core.trees import all_finite, select
+from jaxelm.linalg.step1_summarise.moments import Moments
+from jaxelm.runtime.batching import any_in_batch
+from jaxelm.runtime.chunks import fold_chunks
+from jaxelm.runtime.stages import compiled
 from jaxelm.stream.reservoir import Reservoir
 
 # Rounding grows with the number of additions to one factor: 8,192 of them lose two digits.
@@ -173,7 +174,7 @@ def _make_room(state: State, count: Array) -> State:
         state = _add(state, _digest(state, state.waiting, state.memory))
         return replace(state, memory=cleared[0], filled=cleared[1])
 
-    full = any_member(state.filled + count > len(state.memory))
+    full = any_in_batch(state.filled + count > len(state.memory))
     return lax.cond(full, flushed, lambda same: same, state)
 
 
@@ -204,7 +205,7 @@ def _add(state: State, digest: _Digest) -> State:
             levels = _with_level(levels, index, _level(levels, index).join(low))
             return _with_level(levels, index - 1, jax.tree.map(jnp.zeros_like, low))
 
-        due = any_member(additions % _ADDITIONS**index == 0)
+        due = any_in_batch(additions % _ADDITIONS**index == 0)
         return lax.cond(due, carried, lambda same: same, levels)
 
     levels = lax.fori_loop(1, len(levels.tally), carry, levels)

@@ -14,16 +14,16 @@ from jaxelm.basis.base import Basis, check_basis, count_units
 from jaxelm.basis.combined import warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data
-from jaxelm.core.sharding import is_spread
-from jaxelm.core.stages import compiled, is_plain
 from jaxelm.core.status import combine
-from jaxelm.core.transforms import cast, float_type
-from jaxelm.linalg.solution import Penalty, Solution
+from jaxelm.core.trees import cast, float_type
 from jaxelm.linalg.solver import for_each_output
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
 from jaxelm.readout.least_squares import FitInfo, check_penalty
 from jaxelm.readout.uncertainty import Posterior, as_posterior, check_noise
+from jaxelm.runtime.sharding import is_spread
+from jaxelm.runtime.stages import compiled, is_plain
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_targets, as_weights
 from jaxelm.core.rounding import refuse_if_flushed
-from jaxelm.core.stages import is_plain
+from jaxelm.runtime.stages import is_plain
 from jaxelm.table.cells import Cells, as_dates, is_series, read, repeats_a_name
 from jaxelm.table.columns import LOOKED_UP, PERIODS, Column, Feature, check_finite, coded, compute
 from jaxelm.table.effects import Statistic, deal_folds, effect, frequency

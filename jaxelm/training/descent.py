@@ -14,8 +14,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jaxelm.core.stages import compiled, is_plain, when
-from jaxelm.core.transforms import all_finite, any_member
+from jaxelm.core.trees import all_finite
+from jaxelm.runtime.batching import any_in_batch
+from jaxelm.runtime.stages import compiled, is_plain, when
 from jaxelm.training.optimizers import Optimizer, build_optimizer, explained
 
 _FAR_ABOVE = 10
@@ -187,7 +188,7 @@ def _in_one_scan(run: _Run, visits: int, setting: tuple[Any, ...]) -> tuple[_Run
         if setting[2] is None:
             run = _visit(run, *setting)
         else:
-            run = lax.cond(any_member(run.running), if_running, lambda same: same, run)
+            run = lax.cond(any_in_batch(run.running), if_running, lambda same: same, run)
         return run, (run.latest.loss, run.latest.score)
 
     return lax.scan(visit, run, None, visits)

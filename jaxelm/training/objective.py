@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import count_units
-from jaxelm.core.chunks import chunk_rows, sum_chunks, take_rows
 from jaxelm.core.data import Data, Inputs, Rows, as_data
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import cast, float_type
+from jaxelm.core.trees import cast, float_type
 from jaxelm.geometry.scaling import row_shares
-from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model, encoded_for_training, outputs
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
+from jaxelm.runtime.chunks import chunk_rows, sum_chunks, take_rows
+from jaxelm.runtime.stages import compiled
 
 # From a batch's outputs and targets to a value for each row.
 Loss = Callable[[Array, Array], Array]

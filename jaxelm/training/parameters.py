@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxelm.core import checks
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import cast, float_type
+from jaxelm.core.trees import cast, float_type
 from jaxelm.model import Model, check_model
+from jaxelm.runtime.stages import compiled
 
 Params = dict[str, Any]
 

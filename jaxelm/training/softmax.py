@@ -13,13 +13,13 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core import checks
-from jaxelm.core.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.core.data import Data, Inputs, Rows, as_data
-from jaxelm.core.stages import compiled, repeat, staged
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless, select
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero
 from jaxelm.model import Model
+from jaxelm.runtime.chunks import chunk_rows, map_chunks, sum_chunks
+from jaxelm.runtime.stages import compiled, repeat, staged
 from jaxelm.training.objective import shared_rows
 
 ALPHA = 0.1

@@ -11,17 +11,17 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxelm.basis.base import STATIC
-from jaxelm.core.chunks import take_rows
 from jaxelm.core.data import Data, Inputs, Rows
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import all_finite, cast, float_type
+from jaxelm.core.trees import all_finite, cast, float_type
 from jaxelm.geometry.scaling import draw_rows, running_weights, scaler_and_varying
 from jaxelm.linalg.products import nonzero, norm
-from jaxelm.linalg.solution import Penalty
 from jaxelm.linalg.solver import solve
+from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_problem
 from jaxelm.readout.least_squares import valid_penalty
+from jaxelm.runtime.chunks import take_rows
+from jaxelm.runtime.stages import compiled
 from jaxelm.training.descent import Descent, Point, descend, sound
 from jaxelm.training.forms import reformed, settled, unshared_squares
 from jaxelm.training.objective import (

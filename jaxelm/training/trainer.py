@@ -12,12 +12,12 @@ from tqdm import tqdm
 
 from jaxelm.core import checks
 from jaxelm.core.data import Data
-from jaxelm.core.stages import compiled, is_plain, staged
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.solver import METHODS
 from jaxelm.model import Model, encoded
 from jaxelm.readout.least_squares import check_memory
+from jaxelm.runtime.stages import compiled, is_plain, staged
 from jaxelm.training.descent import Descent, OptState
 from jaxelm.training.forms import has_neurons
 from jaxelm.training.objective import Loss, as_model_data, as_penalty, check_loss

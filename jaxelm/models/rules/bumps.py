@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxelm.basis.base import STATIC
-from jaxelm.core.stages import compiled
 from jaxelm.linalg.products import matmul, nonzero, thin_matmul
+from jaxelm.runtime.stages import compiled
 
 # The log-width on an input that a bump ignores: finite, yet too wide for rounding to notice.
 IGNORED = 30.0

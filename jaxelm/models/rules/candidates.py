@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.models.rules.bumps import IGNORED, Problem, Survey, responses
+from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 
 # Each input offers this many wide, middling and narrow bumps.
 _TRIALS = (4, 8, 16)

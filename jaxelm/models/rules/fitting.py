@@ -15,12 +15,11 @@ from jaxelm.basis.combined import concat
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data
-from jaxelm.core.stages import compiled, staged
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.transforms import all_finite, cast, float_type, nan_unless, select
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
 from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import nonzero
-from jaxelm.linalg.solution import Penalty
+from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
 from jaxelm.models.rules.bumps import Fit, Params, Problem, Survey, mean_loss, survey
 from jaxelm.models.rules.candidates import Shapes, make_grid
@@ -29,6 +28,7 @@ from jaxelm.models.rules.pursuit import Prices, make_prices, most_moves, pursue
 from jaxelm.models.rules.sandwich import MOST_INPUTS, standard_errors
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
+from jaxelm.runtime.stages import compiled, staged
 from jaxelm.table.learning import from_table
 from jaxelm.training.descent import Descent, Point, descend
 from jaxelm.training.objective import shared_rows

@@ -11,7 +11,6 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxelm.core.stages import compiled, repeat
 from jaxelm.linalg.products import matmul
 from jaxelm.models.rules.bumps import (
     LOG_WIDEST,
@@ -25,6 +24,7 @@ from jaxelm.models.rules.bumps import (
     mean_loss,
     objective,
 )
+from jaxelm.runtime.stages import compiled, repeat
 
 _MOST_STEPS = 100
 # One compiled call passes over about this many numbers, so that Ctrl-C is heard between calls.

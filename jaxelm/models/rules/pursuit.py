@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.core.stages import compiled, repeat
-from jaxelm.core.transforms import any_member, select
+from jaxelm.core.trees import select
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.models.rules.bumps import (
     IGNORED,
@@ -27,6 +26,8 @@ from jaxelm.models.rules.bumps import (
 )
 from jaxelm.models.rules.candidates import Shapes, best_bump
 from jaxelm.models.rules.minimum import refine
+from jaxelm.runtime.batching import any_in_batch
+from jaxelm.runtime.stages import compiled, repeat
 
 # The moves, in the order in which they are tried: 0 adds a bump, and k drops the kth weakest.
 # Two start from the failure before them, and so add a pair or swap a bump for a better one.
@@ -121,7 +122,7 @@ def _propose(problem: Problem, grid: Shapes, prices: Prices, search: _Search) ->
         )
         return Fit(more, jnp.where(new[:, None], more.log_widths < IGNORED, fewer.used))
 
-    fit = lax.cond(any_member(possible & (move == 0)), add, lambda: fewer)
+    fit = lax.cond(any_in_batch(possible & (move == 0)), add, lambda: fewer)
     return _Refit(search.start, fit, possible)
 
 
@@ -162,7 +163,7 @@ def _review(problem: Problem, prices: Prices, before: _Refit, at: Survey) -> _Re
 
     params = at.fit.params
     factors, *shapes, used = lax.map(
-        lambda unit: lax.cond(any_member(unit[-1].any()), review, keep, unit),
+        lambda unit: lax.cond(any_in_batch(unit[-1].any()), review, keep, unit),
         (at.bumps, params.heights.T, *params[1:], at.fit.used),
     )
     readout = params.readout * jnp.pad(factors, (1 + len(z), 0), constant_values=1)[None]

@@ -12,16 +12,16 @@ from jaxelm.basis.affine import Linear
 from jaxelm.basis.base import STATIC, evaluate
 from jaxelm.basis.combined import parts_of
 from jaxelm.basis.radial_units import Radial
-from jaxelm.core.chunks import chunk_rows, sum_chunks
 from jaxelm.core.data import Inputs, as_inputs
-from jaxelm.core.padding import COARSE, map_rows, pad_rows
-from jaxelm.core.stages import compiled
-from jaxelm.core.transforms import all_finite, nan_unless
+from jaxelm.core.trees import all_finite, nan_unless
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.model import Model, check_model, encoded, predict
 from jaxelm.models.rules.bumps import IGNORED
 from jaxelm.models.rules.fitting import RuleInfo
 from jaxelm.models.rules.wording import describe
+from jaxelm.runtime.chunks import chunk_rows, sum_chunks
+from jaxelm.runtime.padding import COARSE, map_rows, pad_rows
+from jaxelm.runtime.stages import compiled
 from jaxelm.table.encoding import Encoder
 from jaxelm.training.parameters import exception_rows
 

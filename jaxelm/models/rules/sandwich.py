@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.core.stages import compiled
 from jaxelm.linalg.products import matmul, safe_sqrt
 from jaxelm.models.rules.bumps import Problem, Survey, free_columns, inverse_factor, penalties
+from jaxelm.runtime.stages import compiled
 
 # Doubt about a bump's shape is counted on this many of its inputs, the narrowest.
 MOST_INPUTS = 12

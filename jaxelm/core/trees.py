@@ -1,0 +1,43 @@
+"""Operations on pytrees."""
+
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Tree = TypeVar("Tree")
+
+
+def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+
+
+def all_finite(tree: Any) -> Array:
+    """Whether a pytree holds neither NaN nor infinity."""
+    flags = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    return functools.reduce(jnp.logical_and, flags, jnp.bool_(True))
+
+
+def nan_unless(flag: Array, tree: Tree) -> Tree:
+    """The pytree where `flag` holds, and NaN in its floating-point leaves where it does not."""
+    return jax.tree.map(lambda a: jnp.where(flag, a, jnp.nan) if is_float(a) else a, tree)
+
+
+def float_type(*trees: Any) -> Any:
+    """The precision to work in: the widest among the floating-point leaves, at least float32."""
+    leaves = [leaf for leaf in jax.tree.leaves(trees) if is_float(leaf)]
+    wide = not leaves or any(jnp.result_type(leaf).itemsize == 8 for leaf in leaves)
+    return jnp.result_type(float) if wide else jnp.dtype(jnp.float32)
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """The pytree with its floating-point leaves in `dtype`."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf holds floating-point numbers."""
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)

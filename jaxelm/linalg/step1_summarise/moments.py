@@ -1,0 +1,124 @@
+"""An exact summary that takes in more rows, forgets old ones and joins others."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxelm.linalg.derivative import differentiable
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, triangulate
+from jaxelm.linalg.solver import solve_summary
+from jaxelm.linalg.step1_summarise.summary import exact_summary
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+
+# Below this width, panels take longer to compile than they save.
+_WIDE, _PANEL = 2000, 256
+
+
+class Moments(NamedTuple):
+    """The triangular factor of `√weights · [1, [matrix, targets] − shift]`.
+
+    `shift` follows the column means, so a stream may drift far from where it began.
+    `tally` is as in `Summary`, with each row counted by how much of it is remembered.
+    """
+
+    shift: Array
+    triangle: Array
+    tally: Array
+
+    @classmethod
+    def empty(cls, width: int, dtype: Any) -> "Moments":
+        return cls(*(jnp.zeros(shape, dtype) for shape in (width - 1, (width, width), 3)))
+
+    def faded(self, factor: Array) -> "Moments":
+        """With every weight multiplied by `factor`."""
+        return Moments(self.shift, safe_sqrt(factor) * self.triangle, factor * self.tally)
+
+    def about(self, shift: Array) -> Array:
+        """The factor for another shift."""
+        return self.triangle + self.triangle[:, :1] * jnp.pad(self.shift - shift, (1, 0))[None]
+
+    def absorb(self, columns: Array, weights: Array, decay: Array) -> "Moments":
+        """With more rows, given as `[matrix, targets]` transposed, and how much each is kept."""
+        kept = weights * decay
+        counts = (kept, jnp.where(weights > 0, decay, 0), jnp.where(weights % 1 != 0, decay, 0))
+        tally = self.tally + jnp.stack([count.sum() for count in counts])
+        # A row of weight zero must add nothing, even where its features overflow.
+        columns = jnp.where(kept[None] == 0, self.shift[:, None], columns)
+        step = ((columns - self.shift[:, None]) * (kept / nonzero(tally[0]))[None]).sum(axis=1)
+        shift = lax.stop_gradient(self.shift + step)
+        block = jnp.pad(columns - shift[:, None], ((1, 0), (0, 0)), constant_values=1)
+        return Moments(shift, _factor(self.about(shift), (block * safe_sqrt(kept)[None]).T), tally)
+
+    def join(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows."""
+        tally = self.tally + other.tally
+        share = other.tally[0] / nonzero(tally[0])
+        # Starting from the heavier side keeps an outlying shift from leaving its rounding behind.
+        start, step = jnp.where(share > 0.5, other.shift, self.shift), other.shift - self.shift
+        shift = lax.stop_gradient(start + (share - (share > 0.5)) * step)
+        return Moments(shift, _factor(self.about(shift), other.about(shift)), tally)
+
+    def solve(self, units: int, penalty: Penalty, intercept: bool, folds: int) -> Solution:
+        """The ridge solution for a scalar penalty. `folds` is as in `Summary`."""
+        summary, fixed = lax.stop_gradient((exact_summary(*self, folds), penalty))
+        solution = solve_summary(summary, len(self.shift) - units, fixed, intercept)
+
+        # Centred, the triangle's rows pose the same problem as the data, with no intercept.
+        ones, rest = self.triangle[:, 0], self.triangle[:, 1:]
+        offset = matmul(ones, rest) / nonzero(matmul(ones, ones)) if intercept else -self.shift
+        matrix, targets = jnp.split(rest - ones[:, None] * offset[None], [units], axis=1)
+        problem = Problem(jax.tree_util.Partial(jnp.asarray), matrix, targets, jnp.ones_like(ones))
+        centred = solution._replace(means=jax.tree.map(jnp.zeros_like, solution.means))
+        moving = differentiable(centred, problem, penalty, intercept=False)
+        mean, target_mean = jnp.split(self.shift + offset, [units])
+        level = target_mean - matmul(mean, moving.coef)
+        return solution._replace(coef=moving.coef, intercept=level, alpha=moving.alpha)
+
+
+@jax.custom_jvp
+def _factor(top: Array, bottom: Array) -> Array:
+    """The triangular factor of a triangle above more rows."""
+    return triangulate(top, bottom) if len(top) < _WIDE else _by_panels(top, bottom.T)
+
+
+def _by_panels(top: Array, columns: Array) -> Array:
+    """Householder QR in wider panels than LAPACK's, and so at the speed of matrix products.
+
+    A panel's reflections act together, in the UT transform (Joffrain and others, 2006).
+    """
+    finished, width = [], len(top)
+    while len(top):
+        size = min(max(_PANEL, width // 16), len(top))
+        panel, rest = jnp.split(columns, [size])
+        raw, tau = jnp.linalg.qr(jnp.vstack([top[:size, :size], panel.T]), mode="raw")
+        corner, vectors = jnp.split(raw, [size], axis=1)
+        overlaps = matmul(vectors, vectors.T) * tau[None]
+        along = tau[:, None] * (top[:size, size:] + matmul(vectors, rest.T))
+        along = solve_triangular(overlaps, along, trans="T", unit_diagonal=True)
+        rows = jnp.hstack([jnp.triu(corner.T), top[:size, size:] - along])
+        finished.append(jnp.pad(rows, ((0, 0), (width - len(top), 0))))
+        top, columns = top[size:, size:], rest - matmul(along.T, vectors)
+    return jnp.vstack(finished)
+
+
+@_factor.defjvp
+def _factor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Only `RᵀR` matters, so the tangent need not be triangular, and it exists at any rank."""
+    q, triangle = _held_qr(jnp.concatenate(primals))
+    return triangle, matmul(q.T, jnp.concatenate(tangents))
+
+
+@jax.custom_jvp
+def _held_qr(rows: Array) -> tuple[Array, Array]:
+    return tuple(jnp.linalg.qr(rows))  # type: ignore[return-value]
+
+
+@_held_qr.defjvp
+def _held_qr_jvp(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "a stream has only first derivatives in its basis and its rows. Use jaxelm.fit for more."
+    )

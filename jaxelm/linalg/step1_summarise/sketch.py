@@ -1,0 +1,230 @@
+"""Step 1 at the speed of matrix products: preconditioned Cholesky QR.
+
+A Gram matrix is rounded against the length of its columns, which buries their small differences.
+So the directions that the columns share are taken out first, with a triangular preconditioner
+from a sketch of the rows (as in Blendenpik: Avron, Maymounkov and Toledo, 2010). What is left is
+short, and its Gram matrix keeps the detail. Passes that repeat this with a whole factor are
+shifted Cholesky QR (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa, 2020).
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm, scramble
+from jaxelm.linalg.step1_summarise.summary import Summary, tally_weights
+from jaxelm.runtime.blocks import sum_blocks
+from jaxelm.runtime.chunks import MOST_TERMS, chunk_rows, few_members_at_once, per_lane, sum_chunks
+from jaxelm.runtime.sharding import device_count
+from jaxelm.runtime.stages import compiled, is_plain
+
+_SKETCH_ROWS = 1024
+_FLOOR_IN_EPS = 32
+_NARROW, _PRODUCT_ROWS, _BLOCK_CHUNKS = 128, 2048, 4
+
+
+@compiled()
+def by_gram(problem: Problem) -> Summary:
+    """A summary from one plain Gram matrix. It squares the condition number."""
+    shares = problem.weights / problem.weights.sum()
+    shift = jnp.pad((shares[:, None] * problem.targets).sum(axis=0), (problem.units, 0))
+    return _summarise(problem, shift, None, None)
+
+
+def by_sketch(problem: Problem, sample: bool) -> Summary:
+    """A summary whose leading columns are preconditioned from a sketch of the rows.
+
+    To `sample` the rows saves a pass. It can miss where a narrow unit lives, and the summary then
+    comes out inexact or overflows.
+    """
+    leading = _leading(problem.units)
+    sketch = _sketch(problem, max(_SKETCH_ROWS, 8 * leading), sample)
+    return _summarise(problem, *_factor_sketch(sketch, leading))
+
+
+def by_preconditioner(problem: Problem, rough: Summary) -> Summary:
+    """A summary with every column preconditioned by an earlier one that is all triangle."""
+    return _summarise(problem, rough.shift, *_regular_factor(rough.rows))
+
+
+@compiled("units", cold=True)
+def squared(summary: Summary, units: int) -> Summary:
+    """An exact summary in the form of `by_sketch`'s, which is ten times cheaper to factor."""
+    rows, rest = jnp.split(summary.rows, [leading := _leading(units)])
+    spread = norm(rest[:, leading:], axis=0)
+    rest = rest[:, leading:] / nonzero(spread)[None]
+    roundoff = _roundoff(jnp.asarray(len(rest), rows.dtype), len(rest))
+    return Summary(
+        summary.shift, rows, matmul(rest.T, rest), spread, 0 * rows, roundoff, *summary[6:]
+    )
+
+
+@compiled()
+def completed(summary: Summary) -> Summary:
+    """A summary as all triangle, fit only to precondition: the identity, if it overflowed."""
+    lower, _ = _shifted_cholesky(summary.gram, summary.roundoff)
+    rest = jnp.pad(lower.T * summary.spread[None], ((0, 0), (len(summary.rows), 0)))
+    rows = jnp.concatenate([summary.rows, rest])
+    rows = jnp.where(jnp.isfinite(rows).all(), rows, jnp.eye(len(rows), dtype=rest.dtype))
+    none = rows[:0, :0]
+    return summary._replace(rows=rows, gram=none, spread=none.ravel(), perturbation=rows)
+
+
+def _leading(units: int) -> int:
+    # Random features decay fast: a few of them explain most of the rest, for little more work.
+    return 1 + min(units // 8, 16 + units // 16)
+
+
+def _roundoff(rows: Array, size: int) -> Array:
+    """Of a Gram matrix summed in chunks. Rounding errors add up like a random walk."""
+    chunks = rows / size
+    steps = jnp.minimum(chunks, MOST_TERMS) + jnp.minimum(chunks / MOST_TERMS, MOST_TERMS)
+    return jnp.finfo(rows.dtype).eps * (1 + jnp.sqrt(steps + jnp.minimum(rows, size) / 256) / 6)
+
+
+@compiled("leading")
+def _factor_sketch(sketch: Array, leading: int) -> tuple[Array, Array, Array]:
+    """The columns' means, their lengths about those, and the first rows of their factor."""
+    total, eps = norm(sketch[0]), jnp.finfo(sketch.dtype).eps
+    shift = matmul(sketch[1:], sketch[0] / total) / total
+    sketch = sketch - jnp.pad(shift, (1, 0))[:, None] * sketch[:1]
+    # A constant column leaves only the rounding of its shift.
+    scale = nonzero(norm(sketch, axis=1) + eps * jnp.pad(jnp.abs(shift), (1, 0)) * total)
+    sketch = sketch / scale[:, None]
+    floor = _FLOOR_IN_EPS * eps * jnp.eye(leading, dtype=shift.dtype)
+    q, corner = jnp.linalg.qr(jnp.concatenate([floor, sketch[:leading].T]))
+    return shift, scale, jnp.concatenate([corner, matmul(sketch[leading:], q[leading:]).T], axis=1)
+
+
+@compiled()
+def _regular_factor(triangle: Array) -> tuple[Array, Array]:
+    """The lengths of a triangle's columns, and the triangle of unit columns with no zero pivot."""
+    scale, floor = nonzero(norm(triangle, axis=0)), jnp.finfo(triangle.dtype).eps
+    triangle = triangle / scale[None]
+    lost = jnp.eye(len(triangle), dtype=bool) & (jnp.abs(triangle) < floor)
+    return scale, jnp.where(lost, floor, triangle)
+
+
+def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summary:
+    """One pass: the Gram matrix of `Z / scale` preconditioned by `factor`, as a summary."""
+    # A product loses digits with its length, so a narrow matrix gets no longer chunks.
+    size = chunk_rows(max(problem.width, _NARROW), least=_PRODUCT_ROWS)
+    stage: Any = functools.partial(_gram_pass, size=size)
+    shared = (problem.expand, shift, scale, factor)
+    if not is_plain(shared, problem):
+        stage = few_members_at_once(stage, min(size, len(problem.weights)) * problem.width)
+    blocks, tally = sum_blocks(stage, shared, problem.pairs, problem.weights, _BLOCK_CHUNKS * size)
+    return _from_gram(blocks, tally, shift, scale, factor, size, problem.targets.shape[1])
+
+
+@compiled("size")
+def _gram_pass(shared: Any, pairs: Any, weights: Array, size: int) -> Any:
+    expand, shift, scale, factor = shared
+    problem = Problem(expand, pairs[0], pairs[1], weights)
+    whiten = None if factor is None else _whitener(scale, factor)
+
+    def term(pairs: Any, weights: Array) -> Any:
+        parts = problem.parts(pairs, jnp.sqrt(weights), shift)
+        first, *others = parts if whiten is None else whiten(*parts)
+        # The targets go in front, with the other narrow part: alone, each would be a slow product.
+        return gram_blocks(jnp.concatenate([*others[1:], first]), *others[:1])
+
+    blocks = sum_chunks(term, problem.pairs, problem.weights, size, skip=True)
+    return blocks, tally_weights(problem.weights)
+
+
+@compiled("size", "outputs")
+def _from_gram(
+    blocks: Any, tally: Array, shift: Array, scale: Any, factor: Any, size: int, outputs: int
+) -> Summary:
+    gram, width, dtype = join_gram(blocks), 1 + len(shift), shift.dtype
+    if factor is None or len(factor) < width:
+        gram = jnp.roll(gram, -outputs, axis=(0, 1))
+    roundoff, spread = _roundoff(tally[1], size), jnp.sqrt(jnp.diagonal(gram))
+    gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
+
+    factor = jnp.eye(1, width, dtype=dtype) if factor is None else factor
+    scale, leading = jnp.ones(width, dtype) if scale is None else scale, len(factor)
+    lower, jitter = _shifted_cholesky(gram[:leading, :leading], roundoff)
+    coupling = solve_triangular(lower, gram[:leading, leading:], lower=True)
+    factor, spread = spread[:leading, None] * factor * scale[None], (spread * scale)[leading:]
+    return Summary(
+        shift=shift,
+        rows=matmul(lower.T, factor) + jnp.pad(coupling * spread[None], ((0, 0), (leading, 0))),
+        gram=gram[leading:, leading:] - matmul(coupling.T, coupling),
+        spread=spread,
+        perturbation=jnp.sqrt(jitter / roundoff) * factor,
+        roundoff=roundoff,
+        tally=tally,
+        folds=jnp.ones((), dtype),
+    )
+
+
+def _whitener(scale: Any, factor: Array) -> Callable[..., list[Array]]:
+    """Maps a chunk's parts to its whitened leading columns and what they leave of the others."""
+    leading, width = factor.shape
+    corner, coupling = jnp.split(factor.T, [leading])
+    shrink = 1 / scale[:, None]
+
+    def whiten_all(*parts: Array) -> list[Array]:
+        columns = shrink * jnp.concatenate(parts)
+        return [solve_triangular(per_lane(corner, columns), columns, lower=True)]
+
+    if leading == width:
+        return whiten_all
+    inverse = solve_triangular(corner, jnp.eye(leading, dtype=factor.dtype), lower=True)
+
+    def whiten_leading(ones: Array, matrix: Array, targets: Array) -> list[Array]:
+        head = shrink[:leading] * jnp.concatenate([ones, matrix[: leading - 1]])
+        white = matmul(inverse, head)
+        # One correction makes the product with an inverse as stable as a substitution.
+        white = white + matmul(inverse, head - matmul(corner, white))
+        cut = [len(matrix) + 1 - leading]
+        rest = matrix[leading - 1 :], targets
+        tied = zip(rest, jnp.split(shrink[leading:], cut), jnp.split(coupling, cut), strict=True)
+        return [white, *(factor * part - matmul(tie, white) for part, factor, tie in tied)]
+
+    return whiten_leading
+
+
+@compiled("size", "sample")
+def _sketch(problem: Problem, size: int, sample: bool) -> Array:
+    """A sum of chunks, each row times a random factor: few rows with much the same moments."""
+
+    def term(chunk: Any, weights: Array) -> Array:
+        pairs, factors = chunk[0], jnp.sqrt(weights) * scramble(chunk[1], weights.dtype)
+        if len(weights) > size:
+            # The largest of every `size`th row, which passes over padding and light rows.
+            groups = jnp.pad(jnp.abs(factors), (0, -len(factors) % size)).reshape(-1, size)
+            picks = size * groups.argmax(axis=0) + jnp.arange(size)
+            pairs, factors = jax.tree.map(lambda leaf: leaf[picks], (pairs, factors))
+        columns = problem.columns(pairs, factors, None)
+        if device_count(problem.rows) == 1:
+            return columns
+        # What crosses between devices is folded down to a square.
+        columns = jnp.pad(columns, ((0, 0), (0, -len(factors) % len(columns))))
+        return columns.reshape(len(columns), -1, len(columns)).sum(axis=1)
+
+    index = jnp.arange(len(problem.weights), dtype=jnp.uint32)
+    rows = len(index) if sample else size
+    return sum_chunks(term, (problem.pairs, index), problem.weights, rows, skip=True)
+
+
+def _shifted_cholesky(gram: Array, roundoff: Any) -> tuple[Array, Array]:
+    """The lower factor of a Gram matrix with entries up to 1, and the jitter that it took."""
+    eye = jnp.eye(len(gram), dtype=gram.dtype)
+
+    def attempt(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        jitter = 8 * last[1]
+        return lax.linalg.cholesky(gram + jitter * eye, symmetrize_input=False), jitter
+
+    def failed(last: tuple[Array, Array]) -> Array:
+        return jnp.isnan(last[0][-1, -1]) & (last[1] < 2**14 * roundoff)
+
+    return lax.while_loop(failed, attempt, (eye * jnp.nan, jnp.asarray(roundoff / 8, gram.dtype)))

@@ -1,0 +1,145 @@
+"""Step 1: what the solver keeps of the rows, and how to get it by orthogonal steps alone."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, nonzero, norm, triangulate
+from jaxelm.runtime.blocks import blocks_of
+from jaxelm.runtime.chunks import chunk_rows, fold_chunks, sum_chunks
+from jaxelm.runtime.stages import compiled, is_plain
+
+_QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
+_MOST_FOLDS, _LONG_WORK = 128, 2**34
+
+
+class Span(NamedTuple):
+    """The few directions that the rows of a wide matrix reach.
+
+    Attributes:
+        directions: `(units, rows)`, orthonormal.
+        shift: what was taken from each column first.
+        lengths: the norm of each column after that.
+        sizes: for each direction, the norm of the columns that it mixes, shifted and as given.
+    """
+
+    directions: Array
+    shift: Array
+    lengths: Array
+    sizes: tuple[Array, Array]
+
+
+class Summary(NamedTuple):
+    """The second moments of `Z = √weights · [1, [matrix, targets] − shift]`, for any penalty.
+
+    `ZᵀZ` is `rowsᵀ rows`, plus `spread · gram · spread` in the columns past `len(rows)`.
+    Only the second part squares the condition number, and an exact summary has none of it.
+
+    Attributes:
+        shift: near the column means.
+        rows: the first rows of `Z`'s triangular factor.
+        gram: the Gram matrix of what those rows leave unexplained.
+        spread: the scale of each column of `gram`, against which it was rounded.
+        perturbation: `P`, such that rounding moved `rowsᵀ rows` by `Pᵀ E P`.
+        roundoff: the size of `E`'s entries, and of the errors in `gram`.
+        tally: the total weight, and the numbers of positive and of fractional weights.
+        folds: how many times `rows` was rounded as it took in more data.
+        span: the coordinates of all this, if the problem is wide.
+        compression: how many rows were mixed into each, if the summary is only to precondition.
+    """
+
+    shift: Array
+    rows: Array
+    gram: Array
+    spread: Array
+    perturbation: Array
+    roundoff: Array
+    tally: Array
+    folds: Array
+    span: Span | None = None
+    compression: Any = None
+
+
+def exact_summary(shift: Array, triangle: Array, tally: Array, folds: Any = 1) -> Summary:
+    """The summary that a whole triangular factor gives."""
+    none, (zero, folds) = triangle[:0], (jnp.asarray(n, triangle.dtype) for n in (0, folds))
+    return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, folds)
+
+
+def tally_weights(weights: Array) -> Array:
+    """`Summary.tally`, which adds up over sets of rows."""
+    return jnp.stack([weights, weights > 0, weights % 1 != 0], dtype=weights.dtype).sum(axis=1)
+
+
+def by_qr(problem: Problem, centre: bool) -> Summary:
+    """A summary by Householder QR, chunk after chunk: always stable, and slow when large."""
+    width = problem.width
+    # Each fold rounds the triangle again, and those errors add up.
+    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, len(problem.weights) // _MOST_FOLDS)
+    if len(problem.weights) * width**2 < _LONG_WORK or not is_plain(problem):
+        return _fold_rows(problem, None, None, centre, size)
+    # From Python, Ctrl-C is heard between the chunks.
+    shift = column_means(problem) if centre else None
+    summary: Any = None
+    for pairs, weights in blocks_of(problem.pairs, problem.weights, size):
+        block = Problem(problem.expand, pairs[0], pairs[1], weights)
+        summary = jax.block_until_ready(_fold_rows(block, shift, summary, centre, size))
+    return summary
+
+
+@compiled("centre", "size")
+def _fold_rows(problem: Problem, shift: Any, earlier: Any, centre: bool, size: int) -> Summary:
+    width, dtype = problem.width, problem.targets.dtype
+    if shift is None:
+        shift = column_means(problem) if centre else jnp.zeros(width - 1, dtype)
+
+    def absorb(total: tuple[Array, Array], pairs: Any, weights: Array) -> tuple[Array, Array]:
+        columns = problem.columns(pairs, jnp.sqrt(weights), shift)
+        # Without centring, a reflection on the ones would only mix large rows into small ones.
+        return merge(total, ((columns if centre else columns.at[0].set(0)).T, 1))
+
+    def merge(a: Any, b: Any) -> tuple[Array, Array]:
+        return triangulate(a[0], b[0]), a[1] + b[1]
+
+    start = jnp.zeros((width, width), dtype), jnp.zeros((), dtype)
+    start, tally = ((earlier.rows, earlier.folds), earlier.tally) if earlier else (start, 0)
+    triangle, folds = fold_chunks(absorb, start, problem.pairs, problem.weights, size, merge, True)
+    return exact_summary(shift, triangle, tally + tally_weights(problem.weights), folds)
+
+
+@compiled()
+def column_means(problem: Problem) -> Array:
+    """The weighted means of `[matrix, targets]`."""
+
+    def term(pairs: Any, shares: Array) -> Array:
+        return jnp.concatenate(
+            [part.sum(axis=1) for part in problem.parts(pairs, shares, None)[1:]]
+        )
+
+    shares, size = problem.weights / problem.weights.sum(), chunk_rows(problem.width, least=2048)
+    return sum_chunks(term, problem.pairs, shares, size, skip=True)
+
+
+@compiled("centre")
+def by_span(problem: Problem, centre: bool) -> Summary:
+    """The summary of a wide problem in the coordinates of its span: rows² work, not units²."""
+    units, roots = problem.units, jnp.sqrt(problem.weights)
+    shift = column_means(problem) if centre else jnp.zeros(problem.width - 1, roots.dtype)
+    ones, columns, targets = problem.parts(problem.pairs, roots, shift)
+    shifted = norm(columns, axis=1)
+    both = jnp.stack([shifted, jnp.hypot(shifted, shift[:units] * norm(roots))])
+    # With the large columns first, Householder steps keep the detail of the small ones.
+    order = jnp.argsort(-shifted)
+    directions, reduced = jnp.linalg.qr(columns[order])
+    directions = directions[jnp.argsort(order)]
+    peak = nonzero(both.max())
+    own, given = peak * jnp.sqrt(matmul((both / peak) ** 2, directions**2))
+    # A direction that only padding adds holds exact zeros, and so no rounding.
+    sizes = own, jnp.where((reduced == 0).all(axis=1), 0, given)
+    rows = jnp.concatenate([ones * centre, reduced, targets]).T
+    shifts = jnp.concatenate([jnp.zeros_like(roots), shift[units:]])
+    summary = exact_summary(shifts, triangulate(rows), tally_weights(problem.weights))
+    return summary._replace(span=Span(directions, shift[:units], shifted, sizes))

@@ -1,0 +1,106 @@
+"""The small system that a summary leaves."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm.core.trees import all_finite
+from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.step1_summarise.summary import Span, Summary
+
+
+class System(NamedTuple):
+    """A summary with its intercept eliminated, and each column divided by its length.
+
+    Attributes:
+        rows, gram, spread, perturbation, roundoff, folds, span, compression: as in `Summary`, over
+            units and then outputs.
+        mean: what centred each column; zero without an intercept.
+        scale: what each column was divided by.
+        size: each unit's length as the basis gave it, against which it was rounded.
+        observations: the number of observations. Whole weights count as repeats; others do not.
+        spare: the same, less one for an intercept.
+        total: the total weight.
+        finite: whether the matrix held only finite numbers.
+    """
+
+    rows: Array
+    gram: Array
+    spread: Array
+    perturbation: Array
+    roundoff: Array
+    folds: Array
+    span: Span | None
+    compression: Array | None
+    mean: Array
+    scale: Array
+    size: Array
+    observations: Array
+    spare: Array
+    total: Array
+    finite: Array
+
+    @property
+    def units(self) -> int:
+        return len(self.size)
+
+    @property
+    def means(self) -> tuple[Array, Array]:
+        """What centred the matrix, in its own columns, and the targets."""
+        mean, of_targets = jnp.split(self.mean, [self.units])
+        return mean if self.span is None else self.span.shift + self.in_columns(mean), of_targets
+
+    def in_columns(self, values: Array) -> Array:
+        """`values` in the matrix's own columns, which a wide problem's coordinates are not."""
+        return values if self.span is None else matmul(self.span.directions, values)
+
+    def combination(self, coef: Array) -> Array:
+        """`[coef; −I]`, which turns the columns into residuals."""
+        return jnp.concatenate([coef, -jnp.eye(coef.shape[1], dtype=coef.dtype)])
+
+    def squared_residual(self, coef: Array) -> Array:
+        """The weighted sum of squared errors of each output."""
+        mix = self.combination(coef)
+        tail = self.spread[:, None] * mix[len(mix) - len(self.spread) :]
+        rest = (tail * matmul(self.gram, tail)).sum(axis=0)
+        floor = self.roundoff * jnp.square(tail).sum(axis=0)
+        return jnp.square(matmul(self.rows, mix)).sum(axis=0) + jnp.maximum(rest, floor)
+
+
+def prepare(summary: Summary, outputs: int, intercept: bool) -> System:
+    """The system for a fit with or without an intercept."""
+    units, span = len(summary.shift) - outputs, summary.span
+    total, first = summary.rows[0, 0], summary.rows[0, 1:]
+    offset = -first / nonzero(total) if intercept else summary.shift
+    rows, perturbation = (
+        m[:, 1:] + m[:, :1] * offset[None] for m in (summary.rows, summary.perturbation)
+    )
+    rows = rows.at[0].set(0) if intercept else rows
+    spread = jnp.pad(summary.spread, (len(summary.rows) - 1, 0))
+    rest = jnp.hypot(norm(summary.rows[1:, 1:], axis=0), spread)
+    size = jnp.hypot(rest, first + total * summary.shift)[:units]
+    # Measured before centring too, so that the rounding in a constant column stays small.
+    scale = jnp.hypot(rest, jnp.maximum(jnp.abs(first), jnp.abs(rows[0])))
+    if span is not None:
+        scale, size = scale.at[:units].max(span.sizes[0]), span.sizes[1]
+    scale, (weight, positive, fractional) = nonzero(scale), summary.tally
+    observations = jnp.where(fractional == 0, weight, positive)
+    return System(
+        rows=rows / scale[None],
+        gram=summary.gram,
+        spread=summary.spread / scale[len(summary.rows) - 1 :],
+        perturbation=perturbation / scale[None],
+        roundoff=summary.roundoff,
+        folds=summary.folds,
+        mean=summary.shift - offset,
+        scale=scale,
+        size=size / scale[:units],
+        span=span,
+        compression=summary.compression,
+        observations=observations,
+        spare=observations - intercept,
+        total=weight,
+        # NaN or infinity anywhere in a column reaches its length.
+        finite=all_finite(jnp.concatenate([scale, size, summary.shift, summary.tally])),
+    )

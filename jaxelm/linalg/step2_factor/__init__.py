@@ -1,0 +1,1 @@
+"""Step 2: a triangular factor of the summary with one penalty."""

@@ -1,0 +1,1 @@
+"""Step 3: the coefficients, their rounding error, and the choice of the penalty."""

@@ -1,0 +1,101 @@
+"""Step 4: what rounding did to a solution.
+
+This is the first-order perturbation theory of least squares (Wedin, 1973), with rounding errors
+taken as independent, and norms of the inverse measured by random probes (Kenney and Laub, 1994).
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxelm.linalg.products import matmul, nonzero, norm, probes
+from jaxelm.linalg.step1_summarise.system import System
+
+_MANY_UNITS = 512
+
+
+def tolerance(dtype: Any) -> float:
+    """How far rounding may move the fitted values, relative to the targets, without a flag."""
+    return 1e-3 if dtype == jnp.float32 else 1e-6
+
+
+class Estimate(NamedTuple):
+    """Errors of each output's fitted values, relative to its targets, and the factor's quality.
+
+    Attributes:
+        floor: the error that the working precision causes on any route.
+        excess: the error that forming a Gram matrix added.
+        distortion: the relative error of the factor in its weakest direction.
+        condition: how much the factor magnifies a unit column; near 1 / eps if it is singular.
+    """
+
+    floor: Array
+    excess: Array
+    distortion: Array
+    condition: Array
+
+    @property
+    def reliable(self) -> Array:
+        """Whether the factor is near enough to the truth for the estimates to mean anything."""
+        return self.distortion < 0.25
+
+    @property
+    def total(self) -> Array:
+        """The estimated error."""
+        return jnp.where(self.reliable, jnp.hypot(self.floor, self.excess), jnp.inf)
+
+    @property
+    def improvable(self) -> Array:
+        """Whether a better summary would give a noticeably better answer."""
+        wanted = 7.5e-4 if self.floor.dtype == jnp.float32 else 3e-10
+        return ~((self.excess <= wanted).all() & (self.distortion < 0.1))
+
+
+def estimate_error(
+    system: System, factor: Any, roots: Array, coef: Array, squared_residual: Array
+) -> Estimate:
+    """The estimate for the `coef` that a `Triangular` or `Diagonal` factor gave."""
+    units, dtype = system.units, coef.dtype
+    by_size = factor.solve_transposed(system.size[:, None] * probes(units, dtype))
+    condition = jnp.sqrt(jnp.square(by_size).sum())
+    cancellation = jnp.square(system.size[:, None] * coef).sum(axis=0)
+    leakage = condition**2 * squared_residual / nonzero(system.observations)
+    floor = 2 * jnp.finfo(dtype).eps * jnp.sqrt(system.folds * (cancellation + leakage))
+    if factor.null is not None:
+        # What was dropped could have explained the residual, unless it is a true null space.
+        unclear = (factor.null.size > 0) & ((roots > 0).all() | ~factor.null.clear)
+        floor += jnp.where(unclear, jnp.sqrt(squared_residual), 0)
+    distortion, error = factor.defect()
+    exact = Estimate(
+        floor + error, jnp.zeros_like(floor), jnp.asarray(distortion, dtype), condition
+    )
+    if not len(system.perturbation):
+        return exact
+
+    mix, spots = system.combination(coef), probes(len(system.perturbation) + units, dtype)
+    sides = matmul(system.perturbation.T[:units], spots[units:])
+    exposed = jnp.square(matmul(system.perturbation, mix)).sum(axis=0)
+    if factor.spread is not None:
+        sides += factor.spread[:units, None] * spots[:units]
+        exposed += jnp.square(factor.spread[:, None] * mix).sum(axis=0)
+    images = factor.solve_transposed(sides)
+    size = system.roundoff * jnp.square(images).sum()
+    # With few units, a few roundings make the excess, which then strays far from its mean.
+    margin = min(1 + 16 / units**0.5, 3)
+    excess = margin * jnp.sqrt(system.roundoff * size * exposed)
+    excess *= system.compression is None  # Conjugate gradients remove it.
+    return exact._replace(excess=excess, distortion=distortion + size * _concentration(images))
+
+
+def _concentration(probed: Array) -> Array | float:
+    """About how much of a random distortion's whole size falls in its worst direction.
+
+    It is 1 if one direction is weak. With many, the probes' images are nearly orthogonal.
+    """
+    units, count = probed.shape
+    if units <= _MANY_UNITS:
+        return 1.0
+    probed = probed / nonzero(norm(probed, axis=0))[None]
+    cosines = jnp.square(matmul(probed.T, probed)).sum() - count
+    return jnp.clip(cosines / (count * (count - 1)), 1 / units, 1) ** 0.25

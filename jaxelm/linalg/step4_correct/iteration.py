@@ -1,0 +1,220 @@
+"""Conjugate gradients on the ridge equations, preconditioned by an approximate solution's factor.
+
+A product with the Gram matrix costs rows × units, where forming it costs rows × units². So a very
+large problem is solved on a sketch of its rows, and a few products correct the answer (as in
+Blendenpik). Derivatives use the same steps to win back what a Gram matrix rounded away.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxelm.core.trees import select
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt, scramble, thin_matmul
+from jaxelm.linalg.step1_summarise.summary import tally_weights
+from jaxelm.linalg.step3_solve.error import tolerance
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.runtime.blocks import sum_blocks
+from jaxelm.runtime.chunks import chunk_rows, sum_chunks
+from jaxelm.runtime.sharding import device_count
+from jaxelm.runtime.stages import compiled, is_plain, repeat
+
+# Below this many rows × units², compiling the steps takes longer than they save in many fits.
+_LEAST_WORK = 2**36
+_COMPRESSIONS = (2, 3, 4, 8, 16, 32, 64)
+_MOST_STEPS, _MOST_ENERGY = 30, 2.5e-4**2
+
+Operator = Callable[[Array], Array]
+
+
+class Iterate(NamedTuple):
+    """Where conjugate gradients stand, with a column for each output.
+
+    `energy` is `residualᵀ M⁻¹ residual`, for the preconditioner `M`: about the squared error.
+    """
+
+    unknowns: Array
+    residual: Array
+    direction: Array
+    energy: Array
+
+
+def _moved(last: Iterate, image: Array) -> tuple[Array, Array]:
+    """The best unknowns along the direction, whose `image` this is, and their residual."""
+    length = (last.energy / nonzero((last.direction * image).sum(axis=0)))[None]
+    return last.unknowns + length * last.direction, last.residual - length * image
+
+
+def _turned(last: Iterate, unknowns: Array, residual: Array, divide: Operator) -> Iterate:
+    """With the next direction (Hestenes and Stiefel, 1952). `divide` applies `M⁻¹`."""
+    steepest = divide(residual)
+    energy = (residual * steepest).sum(axis=0)
+    turn = jnp.where(last.energy > 0, energy / nonzero(last.energy), 0)[None]
+    return Iterate(unknowns, residual, steepest + turn * last.direction, energy)
+
+
+def invert(matrix: Operator, divide: Operator, side: Array, rough: Array) -> Array:
+    """`matrix⁻¹ side`, within the tolerance: just `divide(side)`, unless that is too `rough`."""
+    guess = divide(side)
+    size = nonzero(norm(safe_sqrt(jnp.abs(side)) * safe_sqrt(jnp.abs(guess)), axis=0))[None]
+    side, unit = side / size, guess / size
+    start = Iterate(0 * side, side, unit, (side * unit).sum(axis=0))
+
+    def needed(now: Iterate) -> Array:
+        return rough & (now.energy > tolerance(side.dtype) ** 2 * start.energy).any()
+
+    def step(last: Iterate) -> Iterate:
+        return select(
+            needed(last), _turned(last, *_moved(last, matrix(last.direction)), divide), last
+        )
+
+    return jnp.where(rough, size * repeat(step, start, needed, 2 * _MOST_STEPS).unknowns, guess)
+
+
+def precondition(solution: Solution, intercept: bool, side: Array) -> Array:
+    """`solution`'s inverse on `[coef; level]`, where `level` is the centred problem's intercept."""
+    level = side[-1] / solution.total if intercept else side[-1]
+    return jnp.vstack([solution.inverse(side[:-1]), level])
+
+
+def residual_moments(
+    problem: Problem, means: Any, at: Any, dual: Any = None, skip: bool = False
+) -> tuple[Array, Array, Array | None]:
+    """`HᵀWr` and `1ᵀWr` for the residuals `r` at `at`, and `HᵀWλ` with `λ` held constant.
+
+    `at` is `(coef, level)`, and `λ` is `H dual[0] + dual[1] r`.
+    """
+
+    def term(pairs: Any, weights: Array) -> Any:
+        columns = problem.expand(pairs[0]).astype(weights.dtype).T
+        # Only a row of weight zero can be other than finite here.
+        columns = jnp.where(jnp.isfinite(columns), columns - means[0][:, None], 0)
+        residuals = (pairs[1] - means[1][None] - at[1][None]).T - thin_matmul(at[0].T, columns)
+        weighted = weights[None] * residuals
+        gradient, total = thin_matmul(weighted, columns.T).T, weighted.sum(axis=1)
+        if dual is None:
+            return gradient, total, None
+        multipliers = lax.stop_gradient(thin_matmul(dual[0].T, columns) + dual[1].T * residuals)
+        return gradient, total, thin_matmul(weights[None] * multipliers, columns.T).T
+
+    size = chunk_rows(4 * problem.width, least=128)
+    return sum_chunks(term, problem.pairs, problem.weights, size, skip)
+
+
+def best_compression(problem: Problem) -> int:
+    """How many rows to add into each row of a sketch; 1 if one whole pass is as quick."""
+    (rows, outputs), units = problem.targets.shape, problem.units
+    if rows * units**2 < _LEAST_WORK or problem.targets.itemsize > 4 or device_count(problem) > 1:
+        return 1
+    # Times for one entry of the matrix, in that of a multiplication and addition in a product.
+    entry = 20 + sum(map(np.size, jax.tree.leaves(problem.expand))) / units
+    whole, product = 0.7 * units + 4 * entry, entry + 8 * outputs
+
+    def time(compression: int) -> float:
+        steps = 15 / math.log(rows / compression / units)
+        return whole / compression + (2 + steps) * product
+
+    fitting = [each for each in _COMPRESSIONS if rows >= 4 * units * each]
+    best = min(fitting, key=time, default=1)
+    return best if best > 1 and time(best) < 0.75 * whole else 1
+
+
+def compressed(problem: Problem, compression: int) -> Problem:
+    """A problem of fewer rows and much the same moments, each a random mix of rows far apart.
+
+    Unlike a sample, this misses no outlying row (Clarkson and Woodruff, 2013).
+    """
+    xp, count = np if is_plain(problem) else jnp, len(problem.weights)
+
+    def grouped(leaf: Any, padding: Any = "edge") -> Any:
+        leaf = xp.pad(leaf, [(0, -count % compression)] + [(0, 0)] * (leaf.ndim - 1), padding)
+        return leaf.reshape(compression, -1, *leaf.shape[1:]).swapaxes(0, 1)
+
+    signs = scramble(xp.arange(count, dtype=np.uint32), problem.weights.dtype)
+    factors = grouped(xp.sqrt(problem.weights) * signs, "constant")
+    # As a weighted mean, a mix needs no column of ones of its own.
+    sums = factors.sum(axis=1, keepdims=True)
+    shares = factors / xp.where(sums == 0, 1, sums)
+    targets = (shares[..., None] * grouped(problem.targets)).sum(axis=1)
+    rows = jax.tree.map(grouped, problem.rows), shares
+    return Problem(jax.tree_util.Partial(_mix, problem.expand), rows, targets, sums[:, 0] ** 2)
+
+
+def _mix(expand: Callable[[Any], Array], rows: tuple[Any, Array]) -> Array:
+    def term(index: Any) -> Array:
+        own, share = jax.tree.map(lambda leaf: leaf[:, index], rows)
+        return jnp.where(share[None] == 0, 0, share[None] * expand(own).T)
+
+    return lax.fori_loop(1, rows[1].shape[1], lambda at, total: total + term(at), term(0)).T
+
+
+def correct(rough: Solution, problem: Problem, penalty: Penalty, intercept: bool) -> Solution:
+    """From a sketch's solution to the problem's. It is `improvable` if the steps fell short."""
+
+    def step(last: Iterate, first: Any = False) -> Iterate:
+        shared = problem.expand, rough.means, rough.length, last, first
+        size = 256 * chunk_rows(4 * problem.width, least=16)
+        moments = sum_blocks(_moments, shared, problem.pairs, problem.weights, size)
+        return _step(last, moments, rough, penalty.weights, first, intercept)
+
+    def needed(now: Iterate) -> Array:
+        return ~xp.asarray(rough.improvable) & (xp.asarray(now.energy) > _MOST_ENERGY).any()
+
+    xp = np if is_plain(rough) else jnp
+    unknowns = xp.pad(xp.asarray(rough.coef) / xp.asarray(rough.length)[None], ((0, 1), (0, 0)))
+    start = Iterate(unknowns, 0 * unknowns, unknowns, 0 * unknowns[0])
+    end = repeat(step, step(start, first=True), needed, _MOST_STEPS)
+    solution = _conclude(end, rough._replace(inverse=None), *problem[2:], intercept)  # type: ignore[arg-type]
+    return solution._replace(inverse=rough.inverse)
+
+
+@compiled()
+def _moments(shared: Any, pairs: Any, weights: Array) -> Array:
+    """The first direction is the unknowns, and meets the targets, scaled to length one."""
+    expand, means, length, (_, _, direction, _), first = shared
+    targets = jnp.where(first, (pairs[1] - means[1][None]) / length[None], 0)
+    problem, at = Problem(expand, pairs[0], targets, weights), (direction[:-1], direction[-1])
+    return jnp.vstack(residual_moments(problem, (means[0], 0 * length), at, skip=True)[:2])
+
+
+@compiled("intercept", cold=True)
+def _step(
+    last: Iterate, moments: Array, rough: Solution, factors: Any, first: Array, intercept: bool
+) -> Iterate:
+    diagonal = rough.alpha if factors is None else rough.alpha * factors[:, None]
+    downhill = jnp.vstack([moments[:-1] - diagonal * last.direction[:-1], intercept * moments[-1]])
+    moved = select(first, (last.unknowns, downhill), _moved(last, -downhill))
+    now = _turned(last, *moved, functools.partial(precondition, rough, intercept))
+    # In a sweep, a member that has arrived stays.
+    return select(first | (last.energy > _MOST_ENERGY).any(), now, last)
+
+
+@compiled("centre")
+def _conclude(end: Iterate, rough: Solution, targets: Array, weights: Array, centre: bool) -> Any:
+    total, positive, fractional = tally_weights(weights)
+    centred = jnp.where(weights[:, None] > 0, targets - rough.means[1][None], 0)
+    centred = centred - centre * matmul(weights[None] / total, centred)
+    coef, level = jnp.split(end.unknowns * rough.length[None], [len(rough.coef)])
+    means = rough.means[0], rough.means[1] + level[0]
+    # A sketch stretches no direction by much more than a factor of two.
+    excess, floor = 2 * jnp.sqrt(jnp.abs(end.energy)), rough.estimate.floor
+    error = jnp.hypot(floor, excess)
+    arrived = (end.energy <= _MOST_ENERGY) & (error <= tolerance(error.dtype))
+    return rough._replace(
+        coef=coef,
+        intercept=means[1] - matmul(means[0], coef),
+        error=error,
+        estimate=rough.estimate._replace(excess=excess, distortion=jnp.ones((), error.dtype)),
+        improvable=(rough.improvable | ~arrived.all()) & (rough.alpha >= 0),
+        means=means,
+        length=nonzero(norm(jnp.sqrt(weights)[:, None] * centred, axis=0)),
+        observations=jnp.where(fractional == 0, total, positive),
+        total=total,
+    )

@@ -1,0 +1,1 @@
+"""The RBF network with good defaults."""

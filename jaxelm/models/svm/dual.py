@@ -1,0 +1,112 @@
+"""The soft-margin dual: maximise `sᵀv − vᵀKv / 2` with `Σ v = 0` and `0 ≤ s·v ≤ c`.
+
+`s` holds each row's sign, `v` its vote, and `K` is a kernel matrix with ones on its diagonal.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.saddle import solve_saddle
+from jaxelm.runtime.stages import compiled, repeat
+
+_ROUNDS, _BURST_WORK = 3, 2**26
+
+
+@jax.custom_jvp
+def solve_dual(
+    kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array
+) -> tuple[Array, Array]:
+    """The votes, and how many steps they took.
+
+    This is sequential minimal optimisation with the second-order choice of pairs of Fan, Chen
+    and Lin (2005): each step moves vote from one row to another.
+    """
+    burst = functools.partial(_burst, kernel, signs, c, tolerance, steps)
+    start = np.zeros(signs.shape, signs.dtype), np.int32(0), np.int32(_ROUNDS)
+    return repeat(burst, burst(start), lambda state: state[2] > 0, 2**31 - 1)[:2]
+
+
+@compiled()
+def _burst(kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array, last: Any) -> Any:
+    """A fraction of a second's steps. Running updates let the slopes drift, so they start exact."""
+    votes, taken, rounds = last
+    low, high = _bounds(signs, c)
+    end = taken + jnp.minimum(steps - taken, max(_BURST_WORK // len(votes), 1)).astype(taken.dtype)
+    eps = jnp.finfo(kernel.dtype).eps
+
+    def unsettled(state: tuple[Array, ...]) -> Array:
+        votes, slopes, taken = state
+        most, least = _extremes(votes, slopes, low, high)
+        return (most - least > tolerance) & (taken < end) & (rounds > 0)
+
+    def step(state: Any) -> Any:
+        votes, slopes, taken = state
+        i = _argmax(jnp.where(votes < high, slopes, -jnp.inf))
+        drops, curvatures = slopes[i] - slopes, jnp.maximum(2 - 2 * kernel[i], eps)
+        j = _argmax(jnp.where((votes > low) & (drops > 0), drops**2 / curvatures, -1))
+        pair = jnp.stack([i, j])
+        before, limits = votes[pair], jnp.stack([high[i], low[j]])
+        room = jnp.abs(limits - before)
+        move = jnp.minimum(drops[j] / curvatures[j], room.min())
+        after = jnp.where(move == room, limits, before + jnp.stack([move, -move]))
+        return votes.at[pair].set(after), slopes - move * (kernel[i] - kernel[j]), taken + 1
+
+    votes, _, taken = lax.while_loop(unsettled, step, (votes, signs - matmul(kernel, votes), taken))
+    return votes, taken, jnp.maximum(rounds - ((taken < end) | (taken >= steps)), 0)
+
+
+@solve_dual.defjvp
+def _solve_dual_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    """Votes at a bound move with it; the others keep their rows on the margin."""
+    (kernel, signs, c, _, _), (d_kernel, _, d_c, _, _) = primals, tangents
+    votes, taken = solve_dual(*primals)
+    free = _is_free(votes, c)
+    bound = jnp.where(free, 0, votes / nonzero(c)) * d_c
+    moved = matmul(d_kernel, votes) + matmul(kernel, bound)
+    right = -moved[:, None], -bound.sum().reshape(1, 1)
+    ones = jnp.ones_like(signs)
+    change, _ = solve_saddle(kernel, 0 * ones, ones[:, None], free, right)[0]
+    return (votes, taken), (bound + change[:, 0], jnp.zeros_like(taken, jax.dtypes.float0))
+
+
+def margin_offset(kernel: Array, signs: Array, c: Array, votes: Array) -> tuple[Array, ...]:
+    """The intercept, the violation of the optimality conditions, and the rows' decision values."""
+    sums = matmul(kernel, votes)
+    slopes, free = signs - sums, _is_free(votes, c)
+    most, least = _extremes(votes, slopes, *_bounds(signs, c))
+    # With one class, one of the two is infinite.
+    most, least = jnp.where(jnp.isinf(most), least, most), jnp.where(jnp.isinf(least), most, least)
+    on_margin = jnp.where(free, slopes, 0).sum() / nonzero(free.sum(dtype=slopes.dtype))
+    offset = jnp.where(free.any(), on_margin, (most + least) / 2)
+    return offset, jnp.maximum(most - least, 0), sums + offset
+
+
+def _bounds(signs: Array, c: Array) -> tuple[Array, Array]:
+    return jnp.minimum(c * signs, 0), jnp.maximum(c * signs, 0)
+
+
+def _is_free(votes: Array, c: Array) -> Array:
+    # Rounding can leave a vote a hair from its bound, with its row off the margin.
+    hair = 8 * jnp.finfo(votes.dtype).eps * jnp.abs(votes).max()
+    return (jnp.abs(votes) > hair) & (jnp.abs(votes) < c - hair)
+
+
+def _extremes(votes: Array, slopes: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The steepest slope of a vote that can rise, and the least of one that can fall."""
+    rising, falling = (
+        jnp.where(votes < high, slopes, -jnp.inf),
+        jnp.where(votes > low, slopes, jnp.inf),
+    )
+    return rising.max(), falling.min()
+
+
+def _argmax(values: Array) -> Array:
+    # Two plain reductions vectorise, where argmax does not.
+    index = jnp.arange(len(values), dtype=values.dtype)
+    return jnp.where(values == values.max(), index, 0).max().astype(jnp.int32)

@@ -1,0 +1,1 @@
+"""How a call is run: plain or traced, padded, in blocks, and on which device."""

@@ -1,0 +1,231 @@
+"""Loops over rows in chunks, so that a rows × units matrix never exists whole.
+
+`rows` is any pytree whose leaves share their first axis. The last chunk is padded with copies
+of the last row, which keeps it finite; the folds give those copies zero weight.
+
+On a mesh the rows are first cut into one lane for each device, and the loop is mapped over the
+lanes. The compiler then leaves each lane where its rows are, and only the totals cross over.
+(`shard_map` says the same, but JAX cannot differentiate what its loops close over.)
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxelm.runtime.sharding import device_count
+
+Total = TypeVar("Total")
+
+_CACHED_ELEMENTS, _GROUP_ELEMENTS = 2**18, 2**20
+_ACCELERATOR_ELEMENTS = 2**26
+# Longer sums are summed in groups: the roundings of many like terms all go the same way.
+MOST_TERMS = 64
+
+
+def chunk_rows(columns: int, least: int = 64) -> int:
+    """How many rows of `columns` numbers to take at once.
+
+    A CPU wants a chunk in its cache, and an accelerator wants enough work to fill it.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    elements = _CACHED_ELEMENTS if on_cpu else _ACCELERATOR_ELEMENTS
+    # A power of two divides a padded size.
+    return max(least, elements >> round(math.log2(max(columns, 1))))
+
+
+def row_count(rows: Any) -> int:
+    """The length of the first axis."""
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def fold_chunks(
+    step: Callable[[Total, Any, Array], Total],
+    start: Total,
+    rows: Any,
+    weights: Array,
+    size: int,
+    merge: Callable[[Total, Total], Total],
+    skip: bool = False,
+) -> Total:
+    """Runs `total = step(total, chunk, chunk_weights)` over chunks of at most `size` rows.
+
+    `merge` joins the totals of disjoint sets of rows, and `start` must be neutral for it.
+    To `skip` the chunks after the last positive weight rules out reverse derivatives.
+    """
+    lanes = device_count(rows)
+    if lanes == 1:
+        return _fold(step, start, rows, weights, size, skip)
+    totals = jax.vmap(lambda own: _fold(step, start, own[0], own[1], size))(
+        _deal(rows, weights, lanes)
+    )
+    return lax.scan(lambda total, part: (merge(total, part), None), start, totals)[0]
+
+
+def sum_chunks(
+    term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int, skip: bool = False
+) -> Total:
+    """The sum of the pytrees `term(chunk, chunk_weights)`, in which zero weights add nothing."""
+    lanes = device_count(rows)
+    if lanes == 1:
+        return _sum(term, rows, weights, size, skip)
+    totals = jax.vmap(lambda own: _sum(term, own[0], own[1], size))(_deal(rows, weights, lanes))
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), totals)
+
+
+def map_chunks(
+    apply: Callable[[Any], Total], rows: Any, size: int, wanted: Array | None = None
+) -> Total:
+    """`apply(rows)` for a function that treats each row alone, computed chunk by chunk.
+
+    If only the first `wanted` rows are, the chunks after them give zeros.
+    """
+    count, lanes = row_count(rows), device_count(rows)
+    if jax.export.is_symbolic_dim(count):
+        # Mapped over single rows, `apply` never meets the unknown size.
+        return _unsplit(jax.vmap(apply)(jax.tree.map(lambda leaf: leaf[:, None], rows)), count)
+    if count <= size:
+        return apply(rows)
+    if lanes == 1:
+        return _map(apply, rows, size, wanted)
+    return _unsplit(jax.vmap(lambda own: _map(apply, own, size))(_split(rows, lanes)), count)
+
+
+def few_members_at_once(work: Callable[..., Total], elements: float) -> Callable[..., Total]:
+    """`work`, which holds so many `elements`, mapped by a `vmap` in groups that fit in the cache.
+
+    It has no reverse derivative.
+    """
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+        return work
+    grouped = jax.custom_batching.custom_vmap(work)
+
+    @grouped.def_vmap
+    def in_groups(size: int, batched: Any, *arguments: Any) -> tuple[Total, Any]:
+        most = max(int(_GROUP_ELEMENTS / elements), 1)
+        group = max(count for count in range(1, most + 1) if size % count == 0)
+
+        def member(index: Array) -> Total:
+            own = jax.tree.map(lambda a, b: _pick(a, index) if b else a, arguments, tuple(batched))
+            return (work if group > 1 else grouped)(*own)
+
+        results = lax.map(member, jnp.arange(size), batch_size=group if group > 1 else None)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return grouped
+
+
+def take_rows(rows: Total, picks: Array) -> Total:
+    """Each leaf's `leaf[picks]`. Plain indexing would send all rows of a mesh to every device."""
+    lanes = device_count(rows)
+    if lanes == 1:
+        return jax.tree.map(lambda leaf: leaf[picks], rows)
+
+    def offer(own: Array, lane: Array) -> Array:
+        places = jnp.where(picks // len(own) == lane, picks % len(own), len(own))
+        return own.at[places].get(mode="fill", fill_value=0)
+
+    return jax.tree.map(
+        lambda leaf: jax.vmap(offer)(leaf, jnp.arange(lanes)).sum(axis=0, dtype=leaf.dtype),
+        _split(rows, lanes),
+    )
+
+
+@jax.custom_batching.custom_vmap
+def per_lane(shared: Array, chunk: Array) -> Array:
+    """`shared`, with a copy in each lane of `chunk`.
+
+    A triangular solve with one matrix for all lanes would bring their rows together.
+    """
+    return shared
+
+
+@per_lane.def_vmap
+def _per_lane_batched(size: int, batched: Any, shared: Array, chunk: Array) -> tuple[Array, bool]:
+    return per_lane(shared if batched[0] else lax.broadcast(shared, (size,)), chunk), True
+
+
+def _fold(
+    step: Callable[..., Total],
+    start: Total,
+    rows: Any,
+    weights: Array,
+    size: int,
+    skip: bool = False,
+) -> Total:
+    if row_count(rows) <= size:
+        return step(start, rows, weights)
+    chunks = _deal(rows, weights, _chunks(rows, size))
+    if not skip:
+        body = jax.checkpoint(lambda total, chunk: (step(total, *chunk), None), prevent_cse=False)
+        return lax.scan(body, start, chunks)[0]
+    ends = lax.broadcasted_iota(jnp.int32, chunks[1].shape, 0) + 1
+    end = jnp.where(chunks[1] == 0, 0, ends).max()
+    return lax.fori_loop(0, end, lambda at, total: step(total, *_pick(chunks, at)), start)
+
+
+def _sum(
+    term: Callable[[Any, Array], Total], rows: Any, weights: Array, size: int, skip: bool = False
+) -> Total:
+    if row_count(rows) <= size:
+        return term(rows, weights)
+    if row_count(rows) > MOST_TERMS * size:
+        term, size = functools.partial(_sum, term, size=size, skip=skip), MOST_TERMS * size
+    term, chunks = jax.jit(term), _chunks(rows, size)  # One trace serves for shapes and the loop.
+    first = jax.eval_shape(lambda *both: _pick(_split(both, chunks), 0), rows, weights)
+    start = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), term.eval_shape(*first))
+
+    def add(total: Total, *chunk: Any) -> Total:
+        return jax.tree.map(jnp.add, total, term(*chunk))
+
+    return _fold(add, start, rows, weights, size, skip)
+
+
+def _map(apply: Callable[[Any], Total], rows: Any, size: int, wanted: Array | None = None) -> Total:
+    count = row_count(rows)
+    if count <= size:
+        return apply(rows)
+    chunks = _split(rows, parts := _chunks(rows, size))
+    if wanted is None:
+        return _unsplit(lax.map(jax.checkpoint(apply, prevent_cse=False), chunks), count)
+    apply = jax.jit(apply)
+    shapes = apply.eval_shape(jax.eval_shape(_pick, chunks, 0))  # type: ignore[attr-defined]
+    blank = jax.tree.map(lambda leaf: jnp.zeros((parts, *leaf.shape), leaf.dtype), shapes)
+
+    def fill(at: Array, pieces: Total) -> Total:
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=at, axis=0)
+        return jax.tree.map(put, pieces, apply(_pick(chunks, at)))
+
+    return _unsplit(lax.fori_loop(0, -(-wanted // -(-count // parts)), fill, blank), count)
+
+
+def _pick(chunks: Total, at: Any) -> Total:
+    return jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, at, keepdims=False), chunks)
+
+
+def _chunks(rows: Any, size: int) -> int:
+    return -(-row_count(rows) // size)
+
+
+def _deal(rows: Any, weights: Array, parts: int) -> tuple[Any, Array]:
+    return _split(rows, parts), _split(weights, parts, "constant")
+
+
+def _split(rows: Any, parts: int, padding: str = "edge") -> Any:
+    """Each leaf as `(parts, rows, ...)`, in even parts so that little padding is needed."""
+    extra = -row_count(rows) % parts
+
+    def split(leaf: Array) -> Array:
+        if extra:
+            leaf = jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode=padding)
+        return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
+
+    return jax.tree.map(split, rows)
+
+
+def _unsplit(parts: Total, count: Any) -> Total:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], parts)
