@@ -11,9 +11,10 @@ from jax import Array
 
 from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate, evaluate_once
+from jaxelm.core import checks
 from jaxelm.core.data import Inputs
 from jaxelm.core.rounding import warn_of_rounding
-from jaxelm.runtime.stages import is_plain
+from jaxelm.runtime.stages import lenient
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,12 @@ def parts_of(basis: Basis) -> tuple[Basis, ...]:
     return basis.parts if isinstance(basis, Concat) else (basis,)
 
 
+@lenient
 def warn_if_detail_is_lost(basis: Basis, x: Inputs) -> None:
     """Warns if some input is too far from zero for float32, and a part leaves it there."""
-    if not isinstance(x.remainder, np.ndarray) or not len(x.value) or not is_plain(basis):
+    if x.remainder is None or not len(x.value) or not checks.can_evaluate(basis, x):
         return
-    value, lost = (np.asarray(part)[:: max(len(part) // 64, 1)] for part in x)  # type: ignore[arg-type]
+    value, lost = (np.asarray(part[:: max(len(part) // 64, 1)]) for part in x)  # type: ignore[arg-type]
     spread = np.ptp(np.float64(value) + lost, axis=0)
     for index in np.flatnonzero((spread > 0) & (np.abs(lost).max(axis=0) > 1e-3 * spread)):
         without = np.where(np.arange(len(spread)) == index, 0, lost)

@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxelm.runtime.sharding import is_spread
+from jaxelm.runtime.placement import is_plain, is_traced, readable
+from jaxelm.runtime.stages import lenient
 
 MAX_BYTES = 16 * 2**30
 _OR_A_FRAME = ", or give fit_elm, fit_rbf or fit_rule a data frame"
 
 
-def is_traced(value: Any) -> bool:
-    """Whether a transform hides the values of any leaf."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+def can_evaluate(*arguments: Any) -> bool:
+    """Whether a check may run compiled code on these arguments, and look at the result."""
+    return is_plain(*arguments)
 
 
 def as_array(name: str, value: Any) -> Any:
-    """`value` as an array of real numbers. It is on the host, in its own precision, if it can be.
+    """`value` as an array of real numbers. Numbers on the host stay there, in their precision.
 
-    There it can be checked, cut and padded without compiling anything.
+    There they can be checked without compiling anything.
     """
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
@@ -31,13 +32,20 @@ def as_array(name: str, value: Any) -> Any:
     is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     if is_key or not jnp.isdtype(value.dtype, ("bool", "integral", "real floating")):
         raise TypeError(f"{name} has dtype {value.dtype}; expected real numbers. Convert it first.")
-    return value if is_traced(value) or is_spread(value) else np.asarray(value)
+    return readable(value) if isinstance(value, jax.Array) else value
+
+
+def _has_mask(value: Any) -> bool:
+    """NumPy would drop the masks of rows in a list without a word."""
+    if isinstance(value, list | tuple):
+        return any(map(_has_mask, value))
+    return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
     if value is None or hasattr(value, "toarray"):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a dense array of numbers.")
-    if np.ma.is_masked(value):
+    if _has_mask(value):
         raise ValueError(f"{name} has masked entries; expected none. Drop or fill them first.")
     try:
         array = np.asarray(value)
@@ -56,6 +64,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         ) from None
 
 
+@lenient
 def require(name: str, array: Any, holds: Callable[[Any, Any], Any], expected: str) -> None:
     """Raises, naming the first bad row, unless `holds(xp, array)` is true everywhere.
 

@@ -12,7 +12,8 @@ from jaxelm.core import checks
 from jaxelm.core.rounding import refuse_if_flushed, warn_if_rounded
 from jaxelm.core.trees import all_finite, float_type
 from jaxelm.runtime.padding import FINE, pad_rows
-from jaxelm.runtime.stages import is_plain
+from jaxelm.runtime.placement import array_module, uploaded
+from jaxelm.runtime.stages import lenient
 
 
 class Inputs(NamedTuple):
@@ -36,7 +37,7 @@ class Rows(NamedTuple):
     @property
     def valid(self) -> Any:
         """What the checks on concrete values ensure, for traced ones."""
-        return is_plain(self) or all_finite(self) & valid_weights(self.weights)
+        return not checks.is_traced(self) or all_finite(self) & valid_weights(self.weights)
 
     @property
     def observations(self) -> Array:
@@ -82,7 +83,7 @@ class Data:
 
     def rows(self, dtype: Any) -> Rows:
         """The rows in `dtype`. Labels become 0/1 targets, and a bad label a row of NaN."""
-        count, xp = self.y.shape[0], np if is_plain(self) else jnp
+        count, xp = self.y.shape[0], array_module(self)
         targets = xp.asarray(self.y, dtype).reshape(count, -1)
         if self.classes is not None:
             hits = targets == xp.arange(self.classes, dtype=dtype)[None]
@@ -119,6 +120,11 @@ def as_inputs(x: Any, name: str = "x", *, allow_empty: bool = False) -> Inputs:
         refuse_if_flushed(name, array)
         dtype = jnp.result_type(float)
         warn_if_rounded(name, array, dtype, parts=1 if dtype == np.float64 else 2)
+    return uploaded(_in_working_precision(array))
+
+
+@lenient
+def _in_working_precision(array: Any) -> Inputs:
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
     if jnp.result_type(float) == np.float64 or array.dtype.itemsize < (8 if is_float else 4):
         return Inputs(checks.to_float(array))
@@ -142,7 +148,7 @@ def as_weights(weights: Any, rows: int, *, allow_all_zero: bool = False) -> Any:
         with jax.ensure_compile_time_eval():
             if not weights.any():
                 raise ValueError("weights are all zero; expected at least one positive weight.")
-    return weights
+    return uploaded(weights)
 
 
 def as_groups(groups: Any, rows: int) -> np.ndarray | None:
@@ -198,4 +204,4 @@ def as_data(
     y = as_targets(y, rows, classes, beside=inputs)
     if not allow_empty:
         refuse_if_flushed("y", y)
-    return Data(inputs, y, as_weights(weights, rows, allow_all_zero=allow_empty), classes)
+    return Data(inputs, uploaded(y), as_weights(weights, rows, allow_all_zero=allow_empty), classes)

@@ -15,7 +15,7 @@ from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import pad_rows, trim_rows
-from jaxelm.runtime.stages import compiled, is_plain, repeat, staged
+from jaxelm.runtime.stages import compiled, constant, repeat, staged
 
 STEPS = 300
 # Lloyd's steps end when the centres' squared movement is this share of an input's variance.
@@ -119,7 +119,7 @@ def find_centers(
 ) -> Array:
     """The k-means centres of centred rows. Derivatives hold each row's cluster fixed."""
     z, state = _start(key, z, shares, starts, count)
-    fixed = (z, shares) if is_plain(z, shares) else lax.stop_gradient((z, shares))
+    fixed = constant((z, shares))
     state = repeat(functools.partial(_improve, *fixed), state, lambda now: now.moving, steps)
     return _means(z, shares, state.labels, state.centers)[0]
 

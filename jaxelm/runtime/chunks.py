@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxelm.runtime.placement import array_module, on_cpu
 from jaxelm.runtime.sharding import device_count
 
 Total = TypeVar("Total")
@@ -32,8 +33,7 @@ def chunk_rows(columns: int, least: int = 64) -> int:
 
     A CPU wants a chunk in its cache, and an accelerator wants enough work to fill it.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    elements = _CACHED_ELEMENTS if on_cpu else _ACCELERATOR_ELEMENTS
+    elements = _CACHED_ELEMENTS if on_cpu() else _ACCELERATOR_ELEMENTS
     # A power of two divides a padded size.
     return max(least, elements >> round(math.log2(max(columns, 1))))
 
@@ -41,6 +41,16 @@ def chunk_rows(columns: int, least: int = 64) -> int:
 def row_count(rows: Any) -> int:
     """The length of the first axis."""
     return jax.tree.leaves(rows)[0].shape[0]
+
+
+def extended(rows: Total, size: int, mode: str = "edge") -> Total:
+    """The rows, made up to `size` with copies of the last, or in `"constant"` mode with zeros."""
+    xp, extra = array_module(rows), size - row_count(rows)
+
+    def extend(leaf: Any) -> Any:
+        return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode)
+
+    return jax.tree.map(extend, rows) if extra else rows
 
 
 def fold_chunks(
@@ -100,7 +110,7 @@ def few_members_at_once(work: Callable[..., Total], elements: float) -> Callable
 
     It has no reverse derivative.
     """
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+    if not on_cpu() or jax.device_count() > 1:
         return work
     grouped = jax.custom_batching.custom_vmap(work)
 
@@ -217,14 +227,9 @@ def _deal(rows: Any, weights: Array, parts: int) -> tuple[Any, Array]:
 
 def _split(rows: Any, parts: int, padding: str = "edge") -> Any:
     """Each leaf as `(parts, rows, ...)`, in even parts so that little padding is needed."""
-    extra = -row_count(rows) % parts
-
-    def split(leaf: Array) -> Array:
-        if extra:
-            leaf = jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode=padding)
-        return leaf.reshape(parts, len(leaf) // parts, *leaf.shape[1:])
-
-    return jax.tree.map(split, rows)
+    size = _chunks(rows, parts)
+    rows = extended(rows, parts * size, padding)
+    return jax.tree.map(lambda leaf: leaf.reshape(parts, size, *leaf.shape[1:]), rows)
 
 
 def _unsplit(parts: Total, count: Any) -> Total:

@@ -1,19 +1,23 @@
 """Keeping the number of rows out of compiled shapes.
 
-A plain call pads its rows on the host to one of a few sizes, with copies of the last row at
-weight zero, and trims the results there. Under a transform nothing is padded.
+A plain call pads its rows to one of a few sizes, with copies of the last row at
+weight zero, and trims the results. NumPy does that for a CPU, and compiles nothing. An accelerator
+does it itself, so that the rows stay there. Under a transform nothing is padded.
 """
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxelm.runtime.chunks import map_chunks, row_count
-from jaxelm.runtime.stages import compiled, is_plain
+from jaxelm.runtime.blocks import slices_of
+from jaxelm.runtime.chunks import extended, map_chunks, row_count
+from jaxelm.runtime.placement import array_module, is_plain, on_cpu
+from jaxelm.runtime.stages import compiled, lenient
 
 Tree = TypeVar("Tree")
 
@@ -36,6 +40,7 @@ def padded_count(rows: Any, growth: int = FINE) -> int:
     return -(-count // step) * step
 
 
+@lenient
 def pad_rows(
     rows: Tree, weights: Any, growth: int = FINE, most: int | None = None
 ) -> tuple[Tree, Any]:
@@ -44,35 +49,53 @@ def pad_rows(
         return rows, weights
     count, size = row_count(rows), padded_count(rows, growth)
     size = size if most is None else max(min(size, most), count)
-    weights = np.ones(count, np.float32) if weights is None else np.asarray(weights)
-    return extended(rows, size), extended(weights, size, filler=0)
+    weights = array_module().ones(count, np.float32) if weights is None else weights
+    return extended(rows, size), extended(weights, size, "constant")
 
 
+@lenient
 def trim_rows(rows: Tree, count: int) -> Tree:
     """The first `count` rows of each leaf of a result."""
     if not is_plain(rows):
         return rows
-    return jax.tree.map(lambda leaf: jax.device_put(np.asarray(leaf)[:count]), rows)
+    xp = array_module()
+    return jax.tree.map(lambda leaf: jax.device_put(xp.asarray(leaf)[:count]), rows)
+
+
+def padded_pieces(rows: Tree, weights: Any, sizes: tuple[int, ...]) -> Iterator[tuple[Tree, Any]]:
+    """The rows and their weights, which a plain call cuts into pieces of the given `sizes`.
+
+    A piece is padded if it is at least a quarter full, so the least size must be one.
+    """
+    if not is_plain(rows, weights):
+        yield rows, weights
+        return
+    start = 0
+    while start < len(weights):
+        size = max(size for size in sizes if size <= 4 * (len(weights) - start))
+        piece, own = jax.tree.map(operator.itemgetter(slice(start, start + size)), (rows, weights))
+        yield extended(piece, size), extended(own, size, "constant")
+        start += size
 
 
 def map_rows(apply: Callable[[Any, Any], Tree], shared: Any, rows: Any, chunk: int) -> Tree:
     """`apply(shared, rows)`, for a module's function that treats each row alone.
 
-    It is compiled for five sizes at most, and sees at most `chunk` rows at once.
+    It is compiled for a few sizes only, and sees at most `chunk` rows at once.
     """
     count = row_count(rows)
     if not is_plain(shared, rows) or count == 0:
         return _map_block(shared, rows, None, apply=apply, chunk=chunk)
+    if not on_cpu():
+        padded = pad_rows(rows, None, DOUBLING)[0]
+        return trim_rows(_map_block(shared, padded, count, apply=apply, chunk=chunk), count)
     size = _LEAST_ROWS // COARSE
     while size < min(count, _BLOCK_ROWS) and size * COARSE * _columns(rows) <= _MOST_ELEMENTS:
         size *= COARSE
     # Chunks of nothing but padding are skipped, so small ones waste little.
     stage = functools.partial(_map_block, apply=apply, chunk=min(chunk, max(size // COARSE, 64)))
-    blocks = []
-    for start in range(0, count, size):
-        block = jax.tree.map(lambda leaf, at=start: np.asarray(leaf)[at : at + size], rows)
-        blocks.append(stage(shared, extended(block, size), row_count(block)))
-    return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)[:count]), *blocks)
+    blocks = [stage(shared, extended(own, size), row_count(own)) for own in slices_of(rows, size)]
+    return trim_rows(jax.tree.map(lambda *parts: np.concatenate(parts), *blocks), count)
 
 
 @compiled("apply", "chunk")
@@ -82,17 +105,3 @@ def _map_block(shared: Any, rows: Any, count: Array | None, apply: Any, chunk: i
 
 def _columns(rows: Any) -> int:
     return max(np.prod(leaf.shape[1:], dtype=int) for leaf in jax.tree.leaves(rows))
-
-
-def extended(rows: Tree, size: int, filler: Any = None) -> Tree:
-    """Concrete rows, made up to `size` with the `filler` or with copies of the last."""
-
-    def extend(leaf: Any) -> np.ndarray:
-        leaf = np.asarray(leaf)
-        if len(leaf) == size:
-            return leaf
-        longer = np.empty((size, *leaf.shape[1:]), leaf.dtype)
-        longer[: len(leaf)], longer[len(leaf) :] = leaf, leaf[-1] if filler is None else filler
-        return longer
-
-    return jax.tree.map(extend, rows)

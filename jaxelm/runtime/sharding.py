@@ -46,13 +46,6 @@ def with_automatic_axes(body: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def is_spread(array: Any) -> bool:
-    """Whether a concrete array was put on a mesh, or on another device than the default."""
-    if not isinstance(array, jax.Array) or not array.committed:
-        return False
-    return array.sharding != jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-
-
 def device_count(rows: Any) -> int:
     """Over how many devices the compiler may have spread these rows."""
     meshes = [each.sharding.mesh for each in _types(rows)]

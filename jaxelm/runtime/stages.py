@@ -1,8 +1,7 @@
 """Compilation in stages.
 
-A call is *plain* if no transform surrounds it and its arrays are on the default device. Python
-can then look at one stage's result and skip the next, which is so never compiled. Any other call
-traces the same stages into one program.
+A *stage* is one compiled function. A plain call runs its stages from Python, so a stage that it
+skips is never compiled. Any other call traces the same stages into one program.
 """
 
 import functools
@@ -13,11 +12,13 @@ import jax
 from jax import Array, lax
 
 from jaxelm.runtime.batching import any_in_batch
-from jaxelm.runtime.sharding import is_spread, with_automatic_axes
+from jaxelm.runtime.placement import device_of, is_plain, on_host
+from jaxelm.runtime.sharding import with_automatic_axes
 
 Tree = TypeVar("Tree")
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+# These options halve the time that XLA takes to compile for the CPU, and slow down long loops.
 _QUICK: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_parallel_codegen_split_count": 1,
@@ -26,16 +27,6 @@ if jax.__version_info__ < (0, 11):
     _QUICK["xla_cpu_use_fusion_emitters"] = False
 # With more numbers than this in one array, unoptimised loops cost more than optimising them.
 _MOST_COLD_ELEMENTS = 2**19
-_constant = jax.jit(lambda: 0)
-
-
-def is_plain(*trees: Any) -> bool:
-    """Whether a call on these arguments is plain."""
-    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
-    if any(isinstance(array, jax.core.Tracer) or is_spread(array) for array in arrays):
-        return False
-    # Inside `jit` the arguments may all be concrete, and yet no result is.
-    return jax.sharding.get_abstract_mesh().empty and not isinstance(_constant(), jax.core.Tracer)
 
 
 def lenient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,13 +38,6 @@ def lenient(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return run
-
-
-def _is_quick(arguments: Any) -> bool:
-    leaves = jax.tree.leaves(arguments)
-    small = all(getattr(leaf, "size", 0) <= _MOST_COLD_ELEMENTS for leaf in leaves)
-    # JAX takes compiler options only at the top level.
-    return small and jax.default_backend() == "cpu" and is_plain(leaves)
 
 
 def compiled(*static: str, cold: bool = False) -> Decorator:
@@ -70,7 +54,9 @@ def compiled(*static: str, cold: bool = False) -> Decorator:
         @functools.wraps(body)
         @lenient
         def stage(*args: Any, **kwargs: Any) -> Any:
-            return (quick if cold and _is_quick((args, kwargs)) else optimised)(*args, **kwargs)
+            leaves = jax.tree.leaves((args, kwargs))
+            with device_of(leaves):
+                return (quick if cold and _may_be_quick(leaves) else optimised)(*args, **kwargs)
 
         return stage
 
@@ -97,7 +83,7 @@ def staged(*static: str) -> Decorator:
 
 
 def when(needed: Array, fallback: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """`fallback()` if it is `needed`. Under `vmap` all members take it if one needs it."""
+    """`fallback()` if it is `needed`. Under `vmap` the whole batch takes it if one needs it."""
     if is_plain(needed):
         return fallback() if needed else otherwise
     return lax.cond(any_in_batch(needed), fallback, lambda: otherwise)
@@ -106,7 +92,10 @@ def when(needed: Array, fallback: Callable[[], Tree], otherwise: Tree) -> Tree:
 def repeat(
     step: Callable[[Tree], Tree], state: Tree, needed: Callable[[Tree], Array], most: int
 ) -> Tree:
-    """Applies `step` while it is `needed`, at `most` so often. Members of a sweep go together."""
+    """Applies `step` while it is `needed`, at `most` so often.
+
+    Under `vmap` the whole batch goes on while any needs to, so `step` must do the others no harm.
+    """
     if is_plain(state):
         for _ in range(most):
             if not needed(state):
@@ -118,3 +107,29 @@ def repeat(
         lambda both: (both[0] + 1, step(both[1])),
         (0, state),
     )[1]
+
+
+def constant(tree: Tree) -> Tree:
+    """`lax.stop_gradient`, for use between stages, where it costs a plain call nothing."""
+    return tree if is_plain() else lax.stop_gradient(tree)
+
+
+def with_derivative(attach: Callable[[], Tree], value: Tree) -> Tree:
+    """`attach()`, which gives `value` with its derivative. A plain call needs only the value."""
+    return value if is_plain() else attach()
+
+
+def _may_be_quick(leaves: list[Any]) -> bool:
+    small = all(getattr(leaf, "size", 0) <= _MOST_COLD_ELEMENTS for leaf in leaves)
+    # JAX takes compiler options only outside every transform.
+    return small and on_host(leaves) and _knows_options(*_QUICK.items())
+
+
+@functools.cache
+def _knows_options(*options: tuple[str, Any]) -> bool:
+    """XLA may drop an option in any release. That must cost time only."""
+    try:
+        jax.jit(lambda: 0, compiler_options=dict(options))()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -104,9 +104,7 @@ def block_rows(state: State) -> int:
 def take(state: State, data: Data, forget: Array) -> State:
     """The state with a chunk added, or flagged if the chunk is bad."""
     dtype = state.fade.dtype
-    (value, remainder), targets, weights = data.rows(dtype)
-    x = Inputs(value, jnp.zeros_like(value) if remainder is None else remainder)
-    rows, forget = Rows(x, targets, weights), jnp.asarray(forget, dtype)
+    rows = x, _, weights = data.rows(dtype)
     valid = all_finite(rows) & (weights >= 0).all() & (forget > 0) & (forget <= 1)
     arrivals = jnp.cumsum(weights > 0, dtype=jnp.int32)
     memory, fade = (forget ** age.astype(dtype) for age in (arrivals[-1] - arrivals, arrivals[-1]))

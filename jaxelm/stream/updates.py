@@ -22,8 +22,9 @@ from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
 from jaxelm.readout.least_squares import FitInfo, check_penalty
 from jaxelm.readout.uncertainty import Posterior, as_posterior, check_noise
-from jaxelm.runtime.sharding import is_spread
-from jaxelm.runtime.stages import compiled, is_plain
+from jaxelm.runtime.padding import padded_pieces
+from jaxelm.runtime.placement import array_module
+from jaxelm.runtime.stages import compiled, is_plain, lenient
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
 
@@ -48,6 +49,7 @@ def init(
     return stream_state.empty(basis, data.x.value.shape[1], data.output_shape, data.classes, dtype)
 
 
+@lenient
 def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1.0) -> State:
     """The stream after a chunk of any number of rows. Each costs units², on average.
 
@@ -63,10 +65,6 @@ def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1
             however the rows are cut into chunks.
     """
     _check_state(state)
-    # Concrete rows are cut on the host into pieces of a few sizes, each compiled once.
-    whole = checks.is_traced((state, x, y, weights, forget)) or any(map(is_spread, (x, y)))
-    if not whole:
-        x, y, weights = (np.asarray(a) if isinstance(a, jax.Array) else a for a in (x, y, weights))
     data = as_data(x, y, weights, state.classes, allow_empty=True)
     inputs = state.waiting.x.value.shape[1]
     if (data.x.value.shape[1], data.output_shape) != (inputs, state.output_shape):
@@ -79,13 +77,13 @@ def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1
     checks.require("forget", forget, lambda xp, a: a <= 1, "at most 1")
     if len(data.y) == 0:
         return state
-    if whole:
-        return stream_state.take(state, data, forget)
+    rows, weights, forget = _in_one_form(data, forget, state.fade.dtype)
+    sizes = 1, 16, stream_state.WAITING_ROWS, stream_state.block_rows(state)
     after, pieces = state, 0
-    for piece in _pieces(data, stream_state.block_rows(state), state.fade.dtype):
+    for piece, own in padded_pieces(rows, weights, sizes):
         # Waiting for the piece before keeps the queue short, so that Ctrl-C ends the work.
         after = jax.block_until_ready(after)
-        after = stream_state.take(after, piece, np.asarray(forget, piece.y.dtype))
+        after = stream_state.take(after, Data(*piece, own, data.classes), forget)
         pieces += 1
     return after if pieces == 1 else stream_state.all_or_nothing(state, after)
 
@@ -247,26 +245,12 @@ def _layout(state: State) -> Any:
     return structure, [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
 
 
-def _pieces(data: Data, block: int, dtype: Any) -> Iterator[Data]:
-    """The rows in one dtype and four sizes. Weight zero pads a piece that is a quarter full."""
-    count, start = len(data.y), 0
-    remainder: Any = data.x.remainder
-    remainder = np.broadcast_to(0, data.x.value.shape) if remainder is None else remainder
-    weights = np.broadcast_to(1, count) if data.weights is None else data.weights
-    columns = data.x.value, remainder, data.y, weights
-    while start < count:
-        sizes = 1, 16, stream_state.WAITING_ROWS, block
-        size = max(size for size in sizes if size <= 4 * (count - start))
-        x, lost, y, kept = (_padded(part[start : start + size], size, dtype) for part in columns)
-        yield Data(Inputs(x, lost), y, kept, data.classes)
-        start += size
-
-
-def _padded(rows: Any, size: int, dtype: Any) -> Any:
-    # Always a copy: a reader may refill its buffer while JAX is still at work on this piece.
-    padded = np.zeros((size, *rows.shape[1:]), dtype)
-    padded[: len(rows)] = rows
-    return padded
+def _in_one_form(data: Data, forget: Any, dtype: Any) -> Any:
+    """The rows, their weights and `forget`, such that all chunks share their compiled programs."""
+    xp, (value, remainder) = array_module(data, forget), data.x
+    x = Inputs(value, xp.zeros_like(value) if remainder is None else remainder)
+    weights = xp.ones(len(value)) if data.weights is None else data.weights
+    return jax.tree.map(lambda part: xp.asarray(part, dtype), ((x, data.y), weights, forget))
 
 
 def _slices(x: Any, y: Any, weights: Any) -> Iterator[tuple[Any, ...]]:

@@ -1,9 +1,7 @@
 """The one training loop: any optax optimiser over any pytree."""
 
-import operator
-import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -15,15 +13,13 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxelm.core.trees import all_finite
-from jaxelm.runtime.batching import any_in_batch
-from jaxelm.runtime.stages import compiled, is_plain, when
+from jaxelm.runtime.loops import Progress, iterate
+from jaxelm.runtime.stages import compiled, when
 from jaxelm.training.optimizers import Optimizer, build_optimizer, explained
 
-_FAR_ABOVE = 10
-# Optimisers jitter around an exact fit, so a loss below this is no divergence.
-_HARMLESS_LOSS = 0.5
-# A plain call returns to Python about this often, so that it can be interrupted.
-_SEGMENT_SECONDS, _SEGMENT_STEPS = 0.5, 4096
+# A run has diverged if its loss ends this many times above its start. Optimisers jitter around an
+# exact fit, so a loss below half that of a constant prediction is never taken for divergence.
+_FAR_ABOVE, _HARMLESS_LOSS = 10, 0.5
 
 
 class Point(NamedTuple):
@@ -61,7 +57,20 @@ class Descent(NamedTuple):
     state: OptState | None
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Setting:
+    """What stays the same in all steps of a run."""
+
+    objective: Callable[[Any, Array], Point]
+    optimizer: Optimizer = field(metadata={"static": True})
+    learning_rate: Any
+    patience: Any
+
+
 class _Run(NamedTuple):
+    """A run between two steps: the point that it has just evaluated, and the best one so far."""
+
     params: Any
     state: OptState
     last_step: Array
@@ -69,6 +78,10 @@ class _Run(NamedTuple):
     best: Point
     best_step: Array
     running: Array
+
+    @property
+    def record(self) -> tuple[Array, Array | None]:
+        return self.latest.loss, self.latest.score
 
 
 def descend(
@@ -82,7 +95,7 @@ def descend(
     patience: Any = None,
     confirm: Callable[[Any], Array] | None = None,
     keep_best: bool = False,
-    progress: Callable[[int], Any] | None = None,
+    progress: Progress = None,
 ) -> Descent:
     """Takes `steps` steps, and answers with the last point; with the best, if there are scores.
 
@@ -102,18 +115,15 @@ def descend(
         progress: a plain call tells it of the steps taken.
     """
     objective = objective if isinstance(objective, Partial) else Partial(objective)
-    run = _begin(objective, params, state, steps, learning_rate, optimizer)
-    setting = objective, learning_rate, patience, optimizer
-    # One more visit than steps judges the last point, without a second copy of the objective.
-    if is_plain(setting, run):
-        run, curves = _in_segments(run, steps + 1, setting, progress)
-    else:
-        run, curves = _in_one_scan(run, steps + 1, setting)
+    setting = _Setting(objective, optimizer, learning_rate, patience)
+    run = _init(setting, params, state, steps)
+    # One step more evaluates the last point, without a second copy of the objective to compile.
+    run, curves = iterate(Partial(_step, setting), run, steps + 1, patience is not None, progress)
 
-    good, doubtful = _judge(run.latest, curves[0][0])
+    good, doubtful = _check_divergence(run.latest, curves[0][0])
     if confirm is not None:
         good = when(doubtful, lambda: confirm(run.latest.answer), good)
-    answer, loss, taken, diverged = _choose(run, steps, good, keep_best or curves[1] is not None)
+    answer, loss, taken, diverged = _finish(run, steps, good, keep_best or curves[1] is not None)
     losses, scores = jax.tree.map(lambda curve: curve[:-1], curves)
     return Descent(answer, loss, losses, scores, taken, diverged, run.state)
 
@@ -128,12 +138,12 @@ def _evaluate(objective: Any, params: Any, step: Array) -> Point:
     return objective(params, step)
 
 
-@compiled("optimizer", cold=True)
-def _begin(
-    objective: Any, params: Any, given: OptState | None, steps: int, rate: Any, optimizer: Any
-) -> _Run:
+@compiled(cold=True)
+def _init(setting: _Setting, params: Any, given: OptState | None, steps: int) -> _Run:
+    """A run that has not yet evaluated its parameters."""
+    optimizer = build_optimizer(setting.optimizer, setting.learning_rate)
     with explained():
-        state = OptState(jnp.int32(0), build_optimizer(optimizer, rate).init(params))
+        state = OptState(jnp.int32(0), optimizer.init(params))
     if given is not None and _layout(given) != _layout(state):
         raise ValueError(
             "opt_state does not fit this optimiser and these parameters; expected info.opt_state "
@@ -144,15 +154,16 @@ def _begin(
     state = jax.tree.map(
         lambda a, new: jnp.asarray(a, new.dtype).reshape(new.shape), given or state, state
     )
-    shapes = _evaluate.eval_shape(objective, params, state.step)._replace(gradient=None)
+    shapes = _evaluate.eval_shape(setting.objective, params, state.step)._replace(gradient=None)
     blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     worst = jax.tree.map(lambda zero: zero + np.inf, (blank.loss, blank.score))
     blank = blank._replace(loss=worst[0], score=worst[1])
     return _Run(params, state, state.step + steps, blank, blank, state.step, jnp.bool_(True))
 
 
-def _visit(run: _Run, objective: Any, rate: Any, patience: Any, optimizer: Any) -> _Run:
+def _step(setting: _Setting, run: _Run) -> _Run:
     """Evaluates the parameters, and moves them unless the run ends here."""
+    objective, patience = setting.objective, setting.patience
     step, params = run.state.step, run.params
     if averaged := _schedule_free(run.state.optimizer):
         averaged = optax.contrib.schedule_free_eval_params(averaged, params)
@@ -164,7 +175,8 @@ def _visit(run: _Run, objective: Any, rate: Any, patience: Any, optimizer: Any) 
     running = (step < run.last_step) & (True if patience is None else step - best_step < patience)
 
     def move() -> tuple[Any, OptState]:
-        built = optax.with_extra_args_support(build_optimizer(optimizer, rate))
+        built = build_optimizer(setting.optimizer, setting.learning_rate)
+        built = optax.with_extra_args_support(built)
         calm = _calm_near_zero(gradient, step)
         extra = {"value": point.loss, "grad": calm, "value_fn": _for_line_search(objective, step)}
         with explained():
@@ -179,59 +191,15 @@ def _visit(run: _Run, objective: Any, rate: Any, patience: Any, optimizer: Any) 
     return _Run(params, state, run.last_step, point, best, best_step, running)
 
 
-def _in_one_scan(run: _Run, visits: int, setting: tuple[Any, ...]) -> tuple[_Run, Any]:
-    def if_running(run: _Run) -> _Run:
-        return _pick(run.running, _visit(run, *setting), run)
-
-    @partial(jax.checkpoint, prevent_cse=False)
-    def visit(run: _Run, _: None) -> tuple[_Run, Any]:
-        if setting[2] is None:
-            run = _visit(run, *setting)
-        else:
-            run = lax.cond(any_in_batch(run.running), if_running, lambda same: same, run)
-        return run, (run.latest.loss, run.latest.score)
-
-    return lax.scan(visit, run, None, visits)
-
-
-def _in_segments(run: _Run, visits: int, setting: Any, progress: Any) -> tuple[_Run, Any]:
-    pieces, size = [], 1
-    while run.running:
-        began = time.perf_counter()
-        run, count, curves = _segment(run, size, *setting)
-        pieces.append(jax.tree.map(operator.itemgetter(slice(int(count))), jax.device_get(curves)))
-        rate = size / (time.perf_counter() - began)
-        size = int(np.clip(rate * _SEGMENT_SECONDS, 1, _SEGMENT_STEPS))
-        if progress is not None:
-            progress(int(count) - (not run.running))
-    curves = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
-    return run, jax.tree.map(lambda curve: np.pad(curve, (0, visits - len(curve)), "edge"), curves)
-
-
-@compiled("optimizer")
-def _segment(run: _Run, size: int, objective: Any, rate: Any, patience: Any, optimizer: Any) -> Any:
-    def visit(now: tuple[_Run, Array, Any]) -> tuple[_Run, Array, Any]:
-        run, at = _visit(now[0], objective, rate, patience, optimizer), now[1]
-        put = partial(lax.dynamic_update_index_in_dim, index=at, axis=0)
-        return run, at + 1, jax.tree.map(put, now[2], (run.latest.loss, run.latest.score))
-
-    blank = jax.tree.map(
-        lambda a: np.zeros(_SEGMENT_STEPS, a.dtype), (run.best.loss, run.best.score)
-    )
-    return lax.while_loop(
-        lambda now: now[0].running & (now[1] < size), visit, (run, jnp.int32(0), blank)
-    )
-
-
 @compiled(cold=True)
-def _judge(last: Point, first: Array) -> tuple[Array, Array]:
+def _check_divergence(last: Point, first: Array) -> tuple[Array, Array]:
     """Whether the run ended well, and whether only the size of its loss speaks against that."""
     finite = all_finite((last.loss, last.answer))
     return finite & sound(last.loss, first), finite & ~sound(last.loss, first)
 
 
 @compiled("wants_best", cold=True)
-def _choose(run: _Run, steps: int, good: Array, wants_best: bool) -> tuple[Any, ...]:
+def _finish(run: _Run, steps: int, good: Array, wants_best: bool) -> tuple[Any, ...]:
     chosen = _pick((~good | wants_best) & jnp.isfinite(run.best.loss), run.best, run.latest)
     return chosen.answer, chosen.loss, run.state.step - run.last_step + steps, ~good
 

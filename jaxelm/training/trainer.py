@@ -1,14 +1,12 @@
 """Training a model by gradient."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from tqdm import tqdm
 
 from jaxelm.core import checks
 from jaxelm.core.data import Data
@@ -17,7 +15,8 @@ from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.solver import METHODS
 from jaxelm.model import Model, encoded
 from jaxelm.readout.least_squares import check_memory
-from jaxelm.runtime.stages import compiled, is_plain, staged
+from jaxelm.runtime.loops import Progress, progress_bar
+from jaxelm.runtime.stages import compiled, staged
 from jaxelm.training.descent import Descent, OptState
 from jaxelm.training.forms import has_neurons
 from jaxelm.training.objective import Loss, as_model_data, as_penalty, check_loss
@@ -153,33 +152,9 @@ def train(
     )
     steps = checks.size("steps", steps, least=0)
     arguments = bare, data.padded(), plan, _as_validation(model, validation), opt_state
-    with progress_bar(progress, steps, arguments) as tick:
+    with progress_bar(checks.flag("progress", progress), steps, arguments) as tick:
         trained, info = _train(*arguments, steps, tick)
     return replace(trained, encoder=model.encoder, labels=model.labels), info
-
-
-@contextlib.contextmanager
-def progress_bar(wanted: bool, steps: int, arguments: Any) -> Iterator[Callable[[int], Any] | None]:
-    """The function that a plain call tells of its steps. It moves a bar on, if one is wanted.
-
-    Once the call has ended, as by Ctrl-C, it stops any thread that is still training.
-    """
-    wanted, ended = checks.flag("progress", wanted), False
-    if not is_plain(arguments):
-        yield None
-        return
-
-    def tick(count: int) -> None:
-        if ended:
-            raise InterruptedError
-        if bar is not None:
-            bar.update(count)
-
-    with tqdm(total=steps, unit=" steps") if wanted else contextlib.nullcontext() as bar:
-        try:
-            yield tick
-        finally:
-            ended = True
 
 
 @staged("steps", "progress")
@@ -190,7 +165,7 @@ def _train(
     validation: Data | None,
     opt_state: OptState | None,
     steps: int,
-    progress: Callable[[int], Any] | None,
+    progress: Progress,
 ) -> tuple[Model, TrainInfo]:
     task, params, valid = pose(model, data, validation, plan)
     run = minimise(task, params, steps, state=opt_state, progress=progress)
@@ -198,14 +173,12 @@ def _train(
     if plan.batch_size or plan.method or plan.pool_widths is not None:
         answer, loss, status = on_all_rows(task, run.answer)
         run = run._replace(answer=answer, loss=loss)
-    model, info = _conclude(
-        model, task, run._replace(state=None), plan.penalty.alpha, valid, status
-    )
+    model, info = _finish(model, task, run._replace(state=None), plan.penalty.alpha, valid, status)
     return model, replace(info, opt_state=run.state)
 
 
 @compiled(cold=True)
-def _conclude(
+def _finish(
     start: Model, task: Task, run: Descent, alpha: Array, valid: Array, solve_status: Array
 ) -> tuple[Model, TrainInfo]:
     model = task.result(run.answer, cast(start, task.unit.dtype))

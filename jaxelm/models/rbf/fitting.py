@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,18 +20,20 @@ from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.models.rbf.members import Member, Tally, begin, smooth_member, together, train_members
+from jaxelm.models.rbf.members import Member, Tally, begin, smooth_member, train_members
 from jaxelm.models.rbf.preparation import Table
 from jaxelm.models.rbf.stacking import stack
 from jaxelm.readout.fitting import fit_readout
 from jaxelm.readout.least_squares import check_memory, check_penalty, valid_penalty
+from jaxelm.runtime.loops import progress_bar
 from jaxelm.runtime.padding import padded_count
-from jaxelm.runtime.stages import compiled, is_plain, staged
+from jaxelm.runtime.stages import compiled, staged
+from jaxelm.runtime.threads import parallel_map
 from jaxelm.table.learning import from_table
 from jaxelm.training.objective import loss, penalty_on, row_errors
 from jaxelm.training.optimizers import Optimizer, check_optimizer
 from jaxelm.training.task import Plan
-from jaxelm.training.trainer import TrainInfo, progress_bar
+from jaxelm.training.trainer import TrainInfo
 
 # A trained member's units see no more inputs than this.
 _MOST_INPUTS = 128
@@ -134,6 +137,7 @@ def fit_rbf(
         batch_size=defaults.batch_size if rows > defaults.batch_size else None,
         method=None if classify else "cholesky",
     )
+    progress = checks.flag("progress", progress)
     with progress_bar(progress, (pilots + members) * steps, (data, plan)) as tick:
         sizes = _Sizes(units, smooth, members, pilots, steps)
         model, info = _fit_rbf(data.padded(), plan, sizes, _check_fading(kernel), tick)
@@ -162,11 +166,11 @@ def _fit_rbf(
     own = plan if alpha is None else replace(plan, penalty=_for_members(alpha, data, table))
     arguments = table, tally, own, present, sizes.pilots, kernel
     # Side by side, they also compile side by side.
-    smooth, (tally, trained) = together(
-        is_plain(table, plan),
+    jobs = (
         functools.partial(smooth_member, basis, table, data.classes is not None),
         functools.partial(train_members, *arguments, steps=sizes.steps, progress=progress),
     )
+    smooth, (tally, trained) = parallel_map(operator.call, jobs)
     model, info = _add_up(data, plan, table, tally, trained, smooth, sizes)
     if alpha is None or data.classes:
         return model, info

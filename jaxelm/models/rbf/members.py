@@ -3,11 +3,7 @@
 Each is a model of the standardised or 0/1 targets, on the linear rule beside radial units.
 """
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -28,9 +24,9 @@ from jaxelm.model import Model, outputs
 from jaxelm.models.rbf import preparation
 from jaxelm.models.rbf.preparation import Table
 from jaxelm.readout.fitting import fit_readout
-from jaxelm.runtime.blocks import for_another_thread
 from jaxelm.runtime.chunks import chunk_rows, map_chunks
-from jaxelm.runtime.stages import compiled, is_plain, lenient
+from jaxelm.runtime.loops import scan_in_rounds
+from jaxelm.runtime.stages import compiled
 from jaxelm.training.forms import reformed, settled
 from jaxelm.training.parameters import Params
 from jaxelm.training.task import Plan, Task, minimise
@@ -137,8 +133,8 @@ def train_members(
     member is trained `pilots` more times, only to measure it.
     """
 
-    def train(noise: Array, own: tuple[Array, Array]) -> Any:
-        task, params, inputs, alpha = _start(table, noise, plan, *own, kernel)
+    def train(tally: Tally, own: tuple[Array, Array]) -> Any:
+        task, params, inputs, alpha = _start(table, tally.noise, plan, *own, kernel)
         run = minimise(task, params, **options)
         model = _on_raw_inputs(table, task, run.answer, inputs)
         if plan.method:
@@ -150,41 +146,10 @@ def train_members(
     def count(tally: Tally, verdict: Any) -> Tally:
         return _count(tally, empty, table, *verdict, plan.method is None)
 
-    def step(state: tuple[Tally, Array], own: Any) -> tuple[tuple[Tally, Array], Any]:
-        noise = jnp.where(own[0], state[0].noise, state[1])
-        verdict, result = train(noise, own[1:])
-        return (count(state[0], verdict), noise), result
-
     order = np.arange(-pilots, len(present), dtype=np.int32).clip(0)
-    opens_round = np.isin(order, _ROUNDS)
-    if is_plain(table, plan):
-        tally, results = empty, []
-        for indices in np.split(order, np.flatnonzero(opens_round)[1:]):
-            jobs = (partial(train, tally.noise, (at, present[at])) for at in indices)
-            for verdict, result in together(True, *jobs):
-                tally = count(tally, verdict)
-                results.append(result)
-        stacked = jax.tree.map(lambda *parts: np.stack(parts), *results)
-    else:
-        each = opens_round, order, present[order]
-        (tally, _), stacked = lax.scan(step, (empty, empty.noise), each)
+    each, opens_round = (order, present[order]), np.isin(order, _ROUNDS)
+    tally, stacked = scan_in_rounds(train, count, empty, each, opens_round)
     return tally, jax.tree.map(lambda leaf: leaf[pilots:], stacked)
-
-
-def together(plain: bool, *jobs: Callable[[], Any]) -> list[Any]:
-    """The jobs' results. A plain call spreads them over threads: XLA trains on about one core."""
-    if not plain:
-        return [job() for job in jobs]
-    run = for_another_thread(lambda job: lenient(job)())
-    pool = ThreadPoolExecutor(os.cpu_count() if jax.default_backend() == "cpu" else 1)
-    try:
-        futures = [pool.submit(run, job) for job in jobs]
-        # A wait without end would not hear a notebook's interrupt on every system.
-        while wait(futures, 0.2).not_done:
-            pass
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @compiled("kernel", cold=True)
