@@ -1,7 +1,7 @@
 """Bases side by side, and one after another."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate, evaluate_once
 from jaxelm.core import checks
+from jaxelm.core.closures import Closure, capture
 from jaxelm.core.data import Inputs
 from jaxelm.core.rounding import warn_of_rounding
 from jaxelm.runtime.stages import lenient
@@ -80,6 +81,28 @@ class Chain(Composite):
         return x.value
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Captured(Basis):
+    """A basis whose functions close over traced values, as a `Closure` of it and of one row."""
+
+    inner: Basis
+    closure: Closure
+
+    def __call__(self, x: Array) -> Array:
+        return self._evaluate(Inputs(x))
+
+    def _evaluate(self, x: Inputs) -> Array:
+        rows = jax.tree.map(lambda part: part[:, None], x.with_remainder())
+        return jax.vmap(self.closure, (None, 0))(self.inner, rows)[:, 0]
+
+    def parameters(self) -> dict[str, Any]:
+        return self.inner.parameters()
+
+    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+        return replace(self, inner=self.inner.with_parameters(parameters))
+
+
 def concat(*bases: Basis) -> Concat:
     """The bases side by side. `concat(linear(x), random(key, x, n))` is an RVFL network."""
     if not bases:
@@ -100,12 +123,27 @@ def parts_of(basis: Basis) -> tuple[Basis, ...]:
     return basis.parts if isinstance(basis, Concat) else (basis,)
 
 
+def captured(basis: Basis, x: Inputs) -> Basis:
+    """The basis of a fit on `x`, with the traced values that its functions close over as leaves.
+
+    A function of a whole row can be traced only here, where the number of inputs is known.
+    """
+    if isinstance(check_basis(basis), Concat):
+        return Concat(tuple(captured(part, x) for part in parts_of(basis)))
+    row: Any = jax.ShapeDtypeStruct((1, x.value.shape[1]), x.value.dtype)
+    closure = capture(evaluate_once, basis, Inputs(row, row))
+    return basis if closure is None else Captured(basis, closure)
+
+
 @lenient
 def warn_if_detail_is_lost(basis: Basis, x: Inputs) -> None:
     """Warns if some input is too far from zero for float32, and a part leaves it there."""
     if x.remainder is None or not len(x.value) or not checks.can_evaluate(basis, x):
         return
-    value, lost = (np.asarray(part[:: max(len(part) // 64, 1)]) for part in x)  # type: ignore[arg-type]
+    stride = max(len(x.value) // 64, 1)
+    value: Any
+    lost: Any
+    value, lost = (np.asarray(part[::stride]) for part in (x.value, x.remainder))
     spread = np.ptp(np.float64(value) + lost, axis=0)
     for index in np.flatnonzero((spread > 0) & (np.abs(lost).max(axis=0) > 1e-3 * spread)):
         without = np.where(np.arange(len(spread)) == index, 0, lost)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
+from jaxelm.core.closures import capture_elementwise, register_with_closures
 from jaxelm.core.data import as_inputs, as_weights
 from jaxelm.core.trees import float_type, nan_unless
 from jaxelm.geometry.scaling import identity_scaler, scaler_and_varying
@@ -35,7 +36,7 @@ _ARRAYS_HELD = 3
 _BLOCK_ELEMENTS = 2**20
 
 
-@jax.tree_util.register_dataclass
+@register_with_closures
 @dataclass(frozen=True)
 class Neurons(ScaledBasis):
     """`activation(z @ w + b)` of the standardised inputs `z`. Training leaves it as drawn."""
@@ -142,5 +143,5 @@ def _draw_in_blocks(key: Array, varying: Array, scale: Array, units: int, dtype:
 
 def _check_activation(activation: Activation) -> Activation:
     if callable(activation):
-        return activation
+        return capture_elementwise(activation)
     return checks.choice("activation", activation, ACTIVATIONS)

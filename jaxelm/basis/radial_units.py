@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
+from jaxelm.core.closures import register_with_closures
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
@@ -25,7 +26,7 @@ from jaxelm.runtime.stages import compiled, staged
 _OVERLAP = 1.5
 
 
-@jax.tree_util.register_dataclass
+@register_with_closures
 @dataclass(frozen=True)
 class Radial(ScaledBasis):
     """`kernel(‖(x − center) / width‖)` for each unit.

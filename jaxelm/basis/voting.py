@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxelm.basis.base import STATIC, Basis, evaluate
 from jaxelm.basis.radial_units import Radial
+from jaxelm.core.closures import register_with_closures
 from jaxelm.core.data import Inputs
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import apply_kernel
@@ -16,7 +17,7 @@ from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.runtime.chunks import chunk_rows, map_chunks
 
 
-@jax.tree_util.register_dataclass
+@register_with_closures
 @dataclass(frozen=True)
 class Nearest(Radial):
     """Normalised radial units of which only the `k` nearest answer, `equally` or by the kernel.

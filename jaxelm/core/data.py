@@ -26,6 +26,12 @@ class Inputs(NamedTuple):
     value: Array
     remainder: Array | None = None
 
+    def with_remainder(self) -> "Inputs":
+        """With zeros for a missing remainder, where all inputs must have one form."""
+        if self.remainder is not None:
+            return self
+        return Inputs(self.value, array_module(self).zeros_like(self.value))
+
 
 class Rows(NamedTuple):
     """Training rows in floating point, with `(rows, outputs)` targets and one weight per row."""

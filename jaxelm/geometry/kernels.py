@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.core import checks
+from jaxelm.core.closures import Closure, capture_elementwise
 from jaxelm.linalg.products import nonzero, safe_sqrt
 
 Kernel = str | Callable[[Array], Array]
@@ -101,24 +102,27 @@ def profile(kernel: Kernel) -> Profile:
     """The facts of a kernel. The caller's own takes the distance in widths, not its square."""
     if isinstance(kernel, str):
         return KERNELS[kernel]
-    return Profile(lambda q: kernel(safe_sqrt(q)) + _at_center(kernel, q), cusp=True, most_inputs=0)
+    pytree = kernel if isinstance(kernel, Closure) else jax.tree_util.Partial(kernel)
+    return Profile(lambda q: kernel(safe_sqrt(q)) + _at_center(pytree, q), cusp=True, most_inputs=0)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@jax.custom_jvp
 def _at_center(kernel: Callable[[Array], Array], q: Array) -> Array:
     """Zero, with the derivatives that the kernel's Taylor series gives it where `q` is zero."""
-    return jnp.zeros_like(q)
+    # Made from both arguments, so that `vmap` batches it whenever it batches its derivative.
+    return jnp.minimum(q, 0) * kernel(jnp.ones((1, 1), q.dtype))[0, 0].astype(q.dtype)
 
 
 @_at_center.defjvp
-def _at_center_jvp(kernel: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _at_center_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     def twice_derived(f: Any) -> Any:
         return jax.jacfwd(jax.jacfwd(f))
 
-    (q,), curvature = primals, twice_derived(lambda r: kernel(r[None, None])[0, 0])
+    kernel, q = primals
+    curvature = twice_derived(lambda r: kernel(r[None, None])[0, 0])
     terms = (f(jnp.zeros((), q.dtype)) for f in (curvature, twice_derived(curvature)))
     second, fourth = (jnp.where(jnp.isfinite(term), term, 0) for term in terms)
-    return _at_center(kernel, q), jnp.where(q == 0, second / 2 + fourth / 12 * q, 0) * tangents[0]
+    return _at_center(kernel, q), jnp.where(q == 0, second / 2 + fourth / 12 * q, 0) * tangents[1]
 
 
 def apply_kernel(kernel: Kernel, q: Array, normalize: bool = False) -> Array:
@@ -136,4 +140,6 @@ def apply_kernel(kernel: Kernel, q: Array, normalize: bool = False) -> Array:
 
 def check_kernel(kernel: Kernel) -> Kernel:
     """`kernel`, which must be a known name or a callable."""
-    return kernel if callable(kernel) else checks.choice("kernel", kernel, KERNELS)
+    if callable(kernel):
+        return capture_elementwise(kernel)
+    return checks.choice("kernel", kernel, KERNELS)

@@ -60,7 +60,7 @@ def fit_votes(
     data = as_data(x, y, weights, classes)
     if k is not None and (k := checks.size("k", k)) > len(data.y):
         raise ValueError(f"k is {k}; expected at most the number of rows, {len(data.y)}.")
-    if not callable(check_kernel(kernel)):
+    if not callable(kernel := check_kernel(kernel)):
         checks.choice("kernel", kernel, _SIMILARITIES)
     width = None if width is None else checks.scalar("width", checks.positive("width", width))
     standardize = checks.flag("standardize", standardize)

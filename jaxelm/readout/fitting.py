@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
-from jaxelm.basis.combined import warn_if_detail_is_lost
+from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.trees import float_type
@@ -57,6 +57,7 @@ def fit(
         The `Model` and a `FitInfo`.
     """
     data = as_data(x, y, weights, classes)
+    basis = captured(basis, data.x)
     penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes)
     return fit_readout(
         basis,

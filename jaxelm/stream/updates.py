@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from jaxelm.basis.base import Basis, check_basis, count_units
-from jaxelm.basis.combined import warn_if_detail_is_lost
+from jaxelm.basis.base import Basis, count_units
+from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
-from jaxelm.core.data import Data, Inputs, as_data
+from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import combine
 from jaxelm.core.trees import cast, float_type
 from jaxelm.linalg.solver import for_each_output
@@ -43,7 +43,8 @@ def init(
     x, y = checks.as_array("x", x), checks.as_array("y", y)
     x, y = (np.zeros((0, *part.shape[1:])[: part.ndim], part.dtype) for part in (x, y))
     data = as_data(x, y, classes=classes, allow_empty=True)
-    units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
+    basis = captured(basis, data.x)
+    units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
     needed = _SQUARES_HELD * (units + sum(data.output_shape)) ** 2 * dtype.itemsize
     checks.memory(f"A stream with {units:,} units", needed, max_bytes, "Use fewer units")
     return stream_state.empty(basis, data.x.value.shape[1], data.output_shape, data.classes, dtype)
@@ -80,10 +81,10 @@ def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1
     rows, weights, forget = _in_one_form(data, forget, state.fade.dtype)
     sizes = 1, 16, stream_state.WAITING_ROWS, stream_state.block_rows(state)
     after, pieces = state, 0
-    for piece, own in padded_pieces(rows, weights, sizes):
+    for (inputs, targets), own in padded_pieces(rows, weights, sizes):
         # Waiting for the piece before keeps the queue short, so that Ctrl-C ends the work.
         after = jax.block_until_ready(after)
-        after = stream_state.take(after, Data(*piece, own, data.classes), forget)
+        after = stream_state.take(after, Data(inputs, targets, own, data.classes), forget)
         pieces += 1
     return after if pieces == 1 else stream_state.all_or_nothing(state, after)
 
@@ -247,9 +248,8 @@ def _layout(state: State) -> Any:
 
 def _in_one_form(data: Data, forget: Any, dtype: Any) -> Any:
     """The rows, their weights and `forget`, such that all chunks share their compiled programs."""
-    xp, (value, remainder) = array_module(data, forget), data.x
-    x = Inputs(value, xp.zeros_like(value) if remainder is None else remainder)
-    weights = xp.ones(len(value)) if data.weights is None else data.weights
+    xp, x = array_module(data, forget), data.x.with_remainder()
+    weights = xp.ones(len(data.y)) if data.weights is None else data.weights
     return jax.tree.map(lambda part: xp.asarray(part, dtype), ((x, data.y), weights, forget))
 
 

@@ -1,6 +1,7 @@
 """What training minimises."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import count_units
+from jaxelm.basis.combined import captured
 from jaxelm.core.data import Data, Inputs, Rows, as_data
 from jaxelm.core.trees import cast, float_type
 from jaxelm.geometry.scaling import row_shares
@@ -69,7 +71,7 @@ def as_model_data(model: Model, x: Any, y: Any, weights: Any = None) -> tuple[Mo
             f"y has shape {data.y.shape}; expected {(len(data.y), *jnp.shape(model.intercept))}, "
             "as the model predicts. Reshape it."
         )
-    return model, data
+    return replace(model, basis=captured(model.basis, data.x)), data
 
 
 def as_penalty(model: Model, alpha: Any, penalty_weights: Any = None) -> Penalty:

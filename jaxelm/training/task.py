@@ -247,7 +247,7 @@ def _coordinates(model: Model, rows: Rows, loss: Loss | None) -> tuple[Array, Ar
     zero = jnp.zeros_like(model.intercept, rows.weights.dtype)
     if loss is not None:
         errors = row_errors(model, 0 * rows.targets, rows.targets, loss, 1)
-        size = jax.lax.stop_gradient((rows.weights[:, None] * jnp.abs(errors)).sum())
+        size = (rows.weights[:, None] * jnp.abs(errors)).sum()
         return zero, model.scale + zero, jnp.where(size < jnp.inf, nonzero(size), 1) ** 0.5
     if model.classes is not None:
         return zero, model.scale + zero, jnp.ones((), zero.dtype)

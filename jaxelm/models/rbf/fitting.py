@@ -145,14 +145,20 @@ def fit_rbf(
 
 
 def _check_fading(kernel: Kernel) -> Kernel:
+    """`kernel`, which must fall to zero with distance. If it is traced, the status tells."""
+    kernel = check_kernel(kernel)
     with jax.ensure_compile_time_eval():
-        far: Any = np.full((1, 1), 1e12, np.float32)
-        if check_kernel(kernel) != "gaussian" and not abs(apply_kernel(kernel, far).item()) < 1e-5:
+        if not checks.is_traced(kernel) and not _fades(kernel):
             raise ValueError(
                 f"kernel is {kernel!r}; expected one that falls to zero with distance, such as "
                 '"matern32". For any other, use basis.radial and train.'
             )
     return kernel
+
+
+def _fades(kernel: Kernel) -> Any:
+    far: Any = np.full((1, 1), 1e12, np.float32)
+    return kernel == "gaussian" or abs(apply_kernel(kernel, far)[0, 0]) < 1e-5
 
 
 @staged("sizes", "kernel", "progress")
@@ -219,6 +225,7 @@ def _add_up(
     final += penalty_on(model, Penalty(alpha)) / rows.weights.sum()
     losses = losses.mean(axis=0) * jnp.square(scale).mean()
     valid = rows.valid & valid_penalty(given) & all_finite(jax.tree.map(jnp.sqrt, rate))
+    valid &= _fades(basis.parts[1].kernel)  # type: ignore[attr-defined]
     status = combine(first_failure((valid, Status.BAD_INPUT)), combine(tally.status, smooth.status))
     status = combine(status, first_failure((all_finite(model), Status.NOT_FINITE)))
     model, final, losses = nan_unless(valid, (model, final, losses))
