@@ -49,16 +49,11 @@ def gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> A
     operands = _in_range(z), centers, jnp.exp(-log_widths)
 
     def by_differences(*operands: Array) -> Array:
-        return matmul(jnp.exp(-_by_differences(*operands) / 2), coef)
-
-    def by_product(*operands: Array) -> Array:
-        of_rows, of_units = _factors(*operands)
-        extra = (coef.shape[1] - 1) * (of_units.shape[1] + 6)
-        sums = _exp_sums if extra <= _MOST_EXTRA_COLUMNS else _exp_sums.fun
-        return sums(of_rows, -of_units / 2, coef)
+        return matmul(jnp.exp(-_by_differences(*operands[:3]) / 2), operands[3])
 
     # What one branch keeps for its derivative, the other must fill with zeros: keep nothing.
-    return lax.cond(_cancels(*operands[1:]), jax.checkpoint(by_differences), by_product, *operands)
+    branches = jax.checkpoint(by_differences), _sums_by_product
+    return lax.cond(_cancels(*operands[1:]), *branches, *operands, coef)
 
 
 def rough_distances(z: Array, centers: Array, log_widths: Array) -> Array:
@@ -69,8 +64,14 @@ def rough_distances(z: Array, centers: Array, log_widths: Array) -> Array:
 
 def rough_gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> Array:
     """`gaussian_sums` by one product, even where it cancels. For training."""
-    of_rows, of_units = _factors(_in_range(z), centers, jnp.exp(-log_widths))
-    return _exp_sums(of_rows, -of_units / 2, coef)
+    return _sums_by_product(_in_range(z), centers, jnp.exp(-log_widths), coef)
+
+
+def _sums_by_product(z: Array, centers: Array, sharpness: Array, coef: Array) -> Array:
+    of_rows, of_units = _factors(z, centers, sharpness)
+    extra = (coef.shape[1] - 1) * (of_units.shape[1] + 6)
+    sums = _exp_sums if extra <= _MOST_EXTRA_COLUMNS else _exp_sums.fun
+    return sums(of_rows, -of_units / 2, coef)
 
 
 def _in_range(z: Array) -> Array:

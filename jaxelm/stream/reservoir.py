@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.core.data import Rows
+from jaxelm.core.hashing import hashed
 
 
 class Reservoir(NamedTuple):
@@ -47,11 +48,5 @@ class Reservoir(NamedTuple):
 def _hash(rows: Rows) -> Array:
     numbers = lax.stop_gradient(jnp.concatenate(jax.tree.leaves(rows[:2]), axis=1))
     words = lax.bitcast_convert_type(numbers, jnp.uint32).reshape(len(numbers), -1)
-    places = _mix(jnp.arange(words.shape[1], dtype=jnp.uint32))
-    return _mix(_mix(words ^ places[None]).sum(axis=1, dtype=jnp.uint32))
-
-
-def _mix(words: Array) -> Array:
-    for multiplier in (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D):
-        words = (words ^ (words >> 15)) * jnp.uint32(multiplier) + jnp.uint32(1)
-    return words
+    places = hashed(jnp.arange(words.shape[1], dtype=jnp.uint32))
+    return hashed(hashed(words ^ places[None]).sum(axis=1, dtype=jnp.uint32))

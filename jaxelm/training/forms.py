@@ -17,8 +17,6 @@ from jaxelm.geometry.kernels import apply_kernel, profile
 
 # Centres that move more slowly than widths stay spread over the rows.
 _CENTER_PACE = 0.4
-# The fast derivative of a sum of Gaussians passes over the inputs once for each output.
-_MOST_EXTRA_INPUTS = 50
 
 
 @dataclass(frozen=True)
@@ -74,8 +72,7 @@ class Pooled(Form):
 
     def weighted_sum(self, x: Inputs, coef: Array) -> Array:
         units = self.current()
-        few = (coef.shape[1] - 1) * (x.value.shape[1] + 3) <= _MOST_EXTRA_INPUTS
-        if units.kernel != "gaussian" or not (units.separable and few):
+        if units.kernel != "gaussian" or not units.separable:
             return super().weighted_sum(x, coef)
         return rough_gaussian_sums(units.scaler(x), units.locations, units.log_widths, coef)
 

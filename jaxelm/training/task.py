@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 
 from jaxelm.basis.base import STATIC
 from jaxelm.core.data import Data, Inputs, Rows
+from jaxelm.core.hashing import hashed_uniform
 from jaxelm.core.trees import all_finite, cast, float_type
 from jaxelm.geometry.scaling import draw_rows, running_weights, scaler_and_varying
 from jaxelm.linalg.products import nonzero, norm
@@ -119,12 +120,9 @@ class Task(NamedTuple):
         size, dtype = self.plan.batch_size, self.unit.dtype
         if size is None:
             return self.rows
-        # One row from each of `size` even slices of the weight. A hash (Appleby's, from
-        # MurmurHash3) says where: `jax.random` would add a fifth to the compilation.
-        bits = self.seed + step.astype(np.uint32) * size + np.arange(size, dtype=np.uint32)
-        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
-            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
-        fractions = (np.arange(1, size + 1, dtype=dtype) - (bits >> 8).astype(dtype) / 2**24) / size
+        # One row from each of `size` even slices of the total weight, at a random place in it.
+        counters = self.seed + step.astype(np.uint32) * size + np.arange(size, dtype=np.uint32)
+        fractions = (np.arange(1, size + 1, dtype=dtype) - hashed_uniform(counters, dtype)) / size
         x, targets = take_rows(self.rows[:2], draw_rows(self.totals, fractions))
         return Rows(x, targets, jnp.full(size, 1 / size, dtype))
 
