@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxelm.core import checks
 from jaxelm.core.trees import float_type, nan_unless
+from jaxelm.core.typing import Numbers
 from jaxelm.runtime.stages import compiled
 
 __all__ = ["Split", "curve", "noisy_curve", "noisy_rule", "rule_and_exceptions"]
@@ -24,33 +26,79 @@ class Split(NamedTuple):
     y_test: Array
 
 
-def curve(x: Any) -> Array:
-    """The test curve, `exp(x)·cos(2π·sin(πx))`, elementwise."""
+def curve(x: Numbers) -> Array:
+    """Evaluates the test curve `exp(x)·cos(2π·sin(πx))`.
+
+    Args:
+        x: numbers of any shape. The curve is meant for the range 0 to 1.
+
+    Returns:
+        The curve's values, in the shape of `x`.
+
+    Example:
+        >>> print(np.round(je.datasets.curve([0.0, 1.0]), 2))
+        [1.   2.72]
+    """
     return _curve(checks.to_float(checks.finite("x", x)))
 
 
-def rule_and_exceptions(x: Any) -> tuple[Array, Array]:
-    """The rule `2x − 0.5` and its exceptions, elementwise.
+def rule_and_exceptions(x: Numbers) -> tuple[Array, Array]:
+    """Evaluates the test rule `2x − 0.5`, and its exceptions.
 
     The exceptions are two Gaussian bumps: of height 1 and width 0.03 at 0.25, and of height −0.8
     and width 0.02 at 0.7.
+
+    Args:
+        x: numbers of any shape. The functions are meant for the range 0 to 1.
+
+    Returns:
+        `(rule, exceptions)`, each in the shape of `x`.
+
+    Example:
+        >>> rule, exceptions = je.datasets.rule_and_exceptions([0.25, 0.7])
+        >>> print(np.round(rule, 2), np.round(exceptions, 2))
+        [0.  0.9] [ 1.  -0.8]
     """
     return _rule_and_exceptions(checks.to_float(checks.finite("x", x)))
 
 
-def noisy_curve(key: Array, rows: int = 100, *, noise: Any = 0.5) -> Split:
-    """A sample of `curve` at `x ~ U(0, 1)`.
+def noisy_curve(key: Array, rows: int = 100, *, noise: ArrayLike = 0.5) -> Split:
+    """Draws a noisy sample of `curve`, with `x` uniform from 0 to 1.
 
     Args:
         key: a JAX random key.
         rows: the number of training rows. The test set has `ceil(rows / 10)`.
-        noise: training targets get `U(−noise, noise)` added. It is traced.
+        noise: uniform noise between `−noise` and `noise` is added to the training targets.
+            It may be traced.
+
+    Returns:
+        A `Split`, which unpacks as `x, y, x_test, y_test`. The test targets have no noise.
+
+    Example:
+        >>> x, y, x_test, y_test = je.datasets.noisy_curve(jax.random.key(0), 20)
+        >>> y.shape, y_test.shape
+        ((20,), (2,))
     """
     return _sample(_curve, key, rows, noise)
 
 
-def noisy_rule(key: Array, rows: int = 400, *, noise: Any = 0.1) -> Split:
-    """A sample of the sum of `rule_and_exceptions`, drawn as in `noisy_curve`."""
+def noisy_rule(key: Array, rows: int = 400, *, noise: ArrayLike = 0.1) -> Split:
+    """Draws a noisy sample of the sum of `rule_and_exceptions`, with `x` uniform from 0 to 1.
+
+    Args:
+        key: a JAX random key.
+        rows: the number of training rows. The test set has `ceil(rows / 10)`.
+        noise: uniform noise between `−noise` and `noise` is added to the training targets.
+            It may be traced.
+
+    Returns:
+        A `Split`, which unpacks as `x, y, x_test, y_test`. The test targets have no noise.
+
+    Example:
+        >>> x, y, x_test, y_test = je.datasets.noisy_rule(jax.random.key(0), 20)
+        >>> y.shape, y_test.shape
+        ((20,), (2,))
+    """
     return _sample(_rule_plus_exceptions, key, rows, noise)
 
 

@@ -1,11 +1,11 @@
 """A hidden layer whose weights are those of an ELM that reproduces its inputs."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxelm.basis.base import evaluate
 from jaxelm.basis.hidden_layer import Activation, Neurons, random
@@ -13,6 +13,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.status import Status
 from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import row_shares
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero
@@ -24,44 +25,63 @@ from jaxelm.runtime.stages import compiled
 
 def autoencoder(
     key: Array,
-    x: Any,
+    x: Table,
     units: int,
     *,
-    alpha: Any = 1.0,
+    alpha: ArrayLike = 1.0,
     activation: Activation = "tanh",
-    scale: Any = 1.0,
-    weights: Any = None,
+    scale: ArrayLike = 1.0,
+    weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> Neurons:
-    """An ELM autoencoder's layer (Kasun, Zhou, Huang and Vong, 2013), in closed form.
+    """Learns a hidden layer in closed form, as an ELM autoencoder (Kasun and others, 2013).
 
     Random neurons are fitted to reproduce the standardised inputs, and the transpose of that
-    readout becomes their weights. One factor brings the weighted sums to the spread `scale`, and
-    the biases stay as drawn. If the fit would be flagged, the weights are NaN.
+    readout becomes their weights. If that fit fails, the weights are NaN, so any fit on the layer
+    is flagged.
 
     Args:
-        alpha: the penalty of that fit. It is traced. The other arguments are as in `random`.
+        key: a JAX random key.
+        x: `(rows, inputs)` or `(rows,)`.
+        units: the number of neurons.
+        alpha: the penalty of the fit that reproduces the inputs. It may be traced.
+        activation: a name or an elementwise function, as in `random`.
+        scale: the root mean square of the neurons' weighted sums of the inputs. It multiplies
+            the random biases too, and may be traced.
+        weights: `(rows,)` weights for the fit and for standardising.
+        max_bytes: a fit that needs more memory than this is refused.
+
+    Returns:
+        A basis of `units` neurons, with weights `w` of shape `(inputs, units)` and biases `b`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> je.basis.autoencoder(jax.random.key(0), x, 3).w.shape
+        (1, 3)
     """
-    x, units = as_inputs(x), checks.size("units", units)
-    (rows, inputs), weights = x.value.shape, as_weights(weights, len(x.value))
+    inputs, units = as_inputs(x), checks.size("units", units)
+    rows, columns = inputs.value.shape
+    weights = as_weights(weights, rows)
     penalty = Penalty(checks.scalar("alpha", checks.non_negative("alpha", alpha)))
     scale = checks.scalar("scale", checks.non_negative("scale", scale))
-    needed = working_bytes(rows, units, inputs, float_type(x).itemsize, penalty)
+    needed = working_bytes(rows, units, columns, float_type(inputs).itemsize, penalty)
     checks.memory(f"An autoencoder of {units:,} units", needed, max_bytes, "Use fewer units")
-    drawn = random(key, x, units, activation=activation, weights=weights, max_bytes=max_bytes)
-    return _transposed(drawn, *pad_rows(x, weights), penalty, scale)
+    drawn = random(key, inputs, units, activation=activation, weights=weights, max_bytes=max_bytes)
+    return _learn_weights(drawn, *pad_rows(inputs, weights), penalty, scale)
 
 
 @compiled()
-def _transposed(
+def _learn_weights(
     drawn: Neurons, x: Inputs, weights: Array | None, penalty: Penalty, scale: Array
 ) -> Neurons:
+    """The `drawn` neurons, with the transposed readout that reproduces `x` as their weights."""
     x, scale = cast((x, scale), drawn.w.dtype)
     weights = jnp.ones(len(x.value)) if weights is None else weights
     z = jnp.where(weights[:, None] > 0, drawn.scaler(x), 0)
     problem = Problem(jax.tree_util.Partial(evaluate, drawn), x, z, weights.astype(z.dtype))
     solution = solve(problem, penalty, intercept=True)
-    w, moments = solution.coef.T, matmul(z.T * row_shares(x, weights)[None], z)
-    spread = jnp.sqrt(nonzero((w * matmul(moments, w)).sum(axis=0).mean()))
-    sound = solution.status(scale >= 0) == Status.OK.value
-    return replace(drawn, w=nan_unless(sound, scale * w / spread), b=scale * drawn.b)
+    w = solution.coef.T
+    covariance = matmul(z.T * row_shares(x, weights)[None], z)
+    spread = jnp.sqrt(nonzero((w * matmul(covariance, w)).sum(axis=0).mean()))
+    succeeded = solution.status(scale >= 0) == Status.OK.value
+    return replace(drawn, w=nan_unless(succeeded, scale * w / spread), b=scale * drawn.b)

@@ -10,9 +10,11 @@ from jax import Array
 
 from jaxelm.core.data import Inputs
 from jaxelm.core.trees import cast, float_type
+from jaxelm.core.typing import PyTree
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.linalg.products import matmul
 
+# Marks a dataclass field as part of the structure of a pytree, so that it is never traced.
 STATIC = {"static": True}
 
 
@@ -28,12 +30,12 @@ class Basis(abc.ABC):
     def __call__(self, x: Array) -> Array:
         """The `(rows, units)` features of `(rows, inputs)` inputs, each row treated alone."""
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, PyTree]:
         """The trainable arrays in well-scaled coordinates, under the names that `freeze` takes."""
         leaves = jax.tree.leaves(self)
         return {"leaves": leaves} if leaves else {}
 
-    def with_parameters(self, parameters: dict[str, Any]) -> Self:
+    def with_parameters(self, parameters: dict[str, PyTree]) -> Self:
         """This basis with new values for everything in `parameters()`."""
         return jax.tree.unflatten(jax.tree.structure(self), parameters.get("leaves", []))
 
@@ -42,7 +44,7 @@ class Basis(abc.ABC):
         return matmul(evaluate(self, x), coef)
 
     def rule_parts(self) -> list[tuple["Basis", slice]]:
-        """The linear parts, and any constant beside them, each with its place among the units."""
+        """The parts that make up a model's rule, each with the slice of the units that it gives."""
         return []
 
     @property
@@ -59,8 +61,24 @@ class Basis(abc.ABC):
         return self(x.value)
 
 
+class PreciseBasis(Basis):
+    """A basis that defines `_evaluate`, and so sees what rounding to float32 dropped from `x`.
+
+    It has nothing to train unless it overrides `parameters` and `with_parameters`.
+    """
+
+    def __call__(self, x: Array) -> Array:
+        return self._evaluate(Inputs(x))
+
+    def parameters(self) -> dict[str, PyTree]:
+        return {}
+
+    def with_parameters(self, parameters: dict[str, PyTree]) -> Self:
+        return self
+
+
 @dataclass(frozen=True)
-class ScaledBasis(Basis):
+class ScaledBasis(PreciseBasis):
     """A basis that standardises its inputs first. Training never moves the scaler."""
 
     scaler: Scaler
@@ -69,17 +87,8 @@ class ScaledBasis(Basis):
     def expand(self, z: Array) -> Array:
         """The features of standardised inputs."""
 
-    def __call__(self, x: Array) -> Array:
-        return self._evaluate(Inputs(x))
-
     def _evaluate(self, x: Inputs) -> Array:
         return self.expand(self.scaler(x))
-
-    def parameters(self) -> dict[str, Any]:
-        return {}
-
-    def with_parameters(self, parameters: dict[str, Any]) -> Self:
-        return self
 
 
 def evaluate(basis: Basis, x: Inputs) -> Array:
@@ -100,6 +109,7 @@ def count_units(basis: Basis, x: Inputs) -> int:
     return evaluate_once.eval_shape(basis, row).shape[1]
 
 
+# `jit` remembers what it has traced, so asking again about the same basis costs nothing.
 evaluate_once = jax.jit(evaluate)
 
 

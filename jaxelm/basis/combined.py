@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxelm.basis.affine import Constant, Linear
-from jaxelm.basis.base import Basis, check_basis, count_units, evaluate, evaluate_once
+from jaxelm.basis.base import Basis, PreciseBasis, check_basis, count_units, evaluate, evaluate_once
 from jaxelm.core import checks
 from jaxelm.core.closures import Closure, capture
 from jaxelm.core.data import Inputs
@@ -19,13 +19,10 @@ from jaxelm.runtime.stages import lenient
 
 
 @dataclass(frozen=True)
-class Composite(Basis):
-    """A basis made of others, whose parameters are theirs."""
+class Composite(PreciseBasis):
+    """A basis made of others. Its parameters are theirs, keyed by name and then by part."""
 
     parts: tuple[Basis, ...]
-
-    def __call__(self, x: Array) -> Array:
-        return self._evaluate(Inputs(x))
 
     def parameters(self) -> dict[str, Any]:
         merged: dict[str, dict[int, Any]] = {}
@@ -83,14 +80,16 @@ class Chain(Composite):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Captured(Basis):
-    """A basis whose functions close over traced values, as a `Closure` of it and of one row."""
+class Captured(PreciseBasis):
+    """A basis whose functions close over traced values.
+
+    Attributes:
+        inner: the basis as the caller built it.
+        closure: computes the features from `inner` and one row, and holds those values as leaves.
+    """
 
     inner: Basis
     closure: Closure
-
-    def __call__(self, x: Array) -> Array:
-        return self._evaluate(Inputs(x))
 
     def _evaluate(self, x: Inputs) -> Array:
         rows = jax.tree.map(lambda part: part[:, None], x.with_remainder())
@@ -104,16 +103,43 @@ class Captured(Basis):
 
 
 def concat(*bases: Basis) -> Concat:
-    """The bases side by side. `concat(linear(x), random(key, x, n))` is an RVFL network."""
+    """Puts bases side by side, so that one readout uses the features of all.
+
+    `concat(linear(x), random(key, x, units))` is a random vector functional link (RVFL) network.
+
+    Args:
+        *bases: one or more bases that take the same inputs.
+
+    Returns:
+        A basis with the units of each, in order. Its `parts` are the bases.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> basis = je.basis.concat(je.basis.constant(), je.basis.linear(x))
+        >>> print(np.round(je.features(basis, x)[-1], 2))
+        [1.   1.41]
+    """
     if not bases:
         raise ValueError("concat got no basis; expected at least one.")
     return Concat(tuple(part for basis in bases for part in parts_of(check_basis(basis))))
 
 
 def chain(first: Basis, *rest: Basis) -> Chain:
-    """Layers: each basis takes the features of the one before, so build it on those.
+    """Stacks bases as layers, so that each takes the features of the one before.
 
-    `chain(one, random(key, features(one, x), n))` is an ELM with two hidden layers.
+    Args:
+        first: the layer that takes the inputs.
+        *rest: the later layers. Build each on the features of the layer before it.
+
+    Returns:
+        A basis with the units of the last layer. Its `parts` are the layers.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> first = je.basis.random(jax.random.key(0), x, 3)
+        >>> second = je.basis.random(jax.random.key(1), je.features(first, x), 2)
+        >>> je.features(je.basis.chain(first, second), x).shape
+        (5, 2)
     """
     return Chain(tuple(map(check_basis, (first, *rest))))
 
@@ -137,7 +163,11 @@ def captured(basis: Basis, x: Inputs) -> Basis:
 
 @lenient
 def warn_if_detail_is_lost(basis: Basis, x: Inputs) -> None:
-    """Warns if some input is too far from zero for float32, and a part leaves it there."""
+    """Warns if an input is too far from zero for float32, and the basis does not centre it.
+
+    On a sample of about 64 rows, it finds the inputs that rounding moves by over a thousandth of
+    their range. A part whose features are the same without that remainder has not used it.
+    """
     if x.remainder is None or not len(x.value) or not checks.can_evaluate(basis, x):
         return
     stride = max(len(x.value) // 64, 1)

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.trees import cast, float_type
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
 from jaxelm.linalg.products import nonzero
 from jaxelm.runtime.padding import COARSE, pad_rows
@@ -39,7 +39,11 @@ class Polynomial(ScaledBasis):
         )
 
     def climb(self, one: Array, times_z: Callable[[Array], Array]) -> Array:
-        """The polynomials of degree 0 to `degree` in each input alone, on a new first axis."""
+        """The polynomials of degree 0 to `degree` in each input alone, on a new first axis.
+
+        The recurrence starts from `one`, and `times_z` multiplies by the input. So it can run on
+        values, or on the coefficients of a power series.
+        """
 
         def step(pair: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
             lower, upper = pair
@@ -49,14 +53,14 @@ class Polynomial(ScaledBasis):
 
 
 def polynomial(
-    x: Any,
+    x: Table,
     degree: int,
     *,
     standardize: bool = True,
-    weights: Any = None,
+    weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> Polynomial:
-    """Every term of total degree 1 to `degree`, with no constant column.
+    """Makes a basis of every polynomial term of total degree 1 to `degree`, with no constant.
 
     Each input's range is mapped to [−1, 1], and Chebyshev polynomials take the place of its
     powers. They span the same functions and stay well conditioned. `power_series` reads a fitted
@@ -67,8 +71,17 @@ def polynomial(
         degree: the highest total degree.
         standardize: `False` gives plain powers of the raw inputs. Beside `constant()` they
             make the Vandermonde matrix.
-        weights: rows of weight zero do not count towards the ranges.
+        weights: `(rows,)`. Rows of weight zero do not count towards the ranges.
         max_bytes: a basis is refused if fitting it would need more memory than this.
+
+    Returns:
+        A basis of `comb(inputs + degree, degree) − 1` units.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> basis = je.basis.polynomial(x, 3, standardize=False)
+        >>> print(je.features(basis, x)[3])
+        [0.5   0.25  0.125]
     """
     inputs, degree = as_inputs(x), checks.size("degree", degree)
     rows, count = inputs.value.shape
@@ -86,7 +99,7 @@ def polynomial(
 
 
 def count_terms(inputs: int, degree: int) -> int:
-    """The number of terms, the constant aside. It stops growing far beyond any memory."""
+    """The number of terms without the constant, capped where no memory could hold them."""
     few = min(inputs, degree, 100)
     return min(math.comb(inputs + degree, few) - 1, 10**18)
 
@@ -105,9 +118,11 @@ def factors(inputs: int, degree: int) -> np.ndarray:
 
 @compiled()
 def _fit_range(x: Inputs, weights: Array | None) -> Scaler:
+    """The scaler that maps the range of each input to [−1, 1]."""
     x = cast(x, float_type(x))
     scaler = fit_scaler(x, weights)
-    z, counts = scaler(x), row_shares(x, weights)[:, None] > 0
+    z = scaler(x)
+    counts = row_shares(x, weights)[:, None] > 0
     low, high = z.min(0, where=counts, initial=jnp.inf), z.max(0, where=counts, initial=-jnp.inf)
     half = nonzero((high - low) / 2)
     return Scaler(scaler.shift, scaler.scale * half, (scaler.offset + (high + low) / 2) / half)

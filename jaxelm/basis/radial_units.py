@@ -6,12 +6,14 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.closures import register_with_closures
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.clustering import find_centers, isotropic_scaler, nearest, rescaled
 from jaxelm.geometry.distances import gaussian_sums, squared_distances
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel, profile
@@ -22,7 +24,8 @@ from jaxelm.runtime.chunks import chunk_rows, map_chunks
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import compiled, staged
 
-# The default width, in distances to the next centre: neighbours overlap well.
+# The default width is this many times the distance to the next centre, so that neighbouring units
+# overlap and their sum is smooth. It is a rule of thumb.
 _OVERLAP = 1.5
 
 
@@ -34,7 +37,7 @@ class Radial(ScaledBasis):
     Attributes:
         locations: `(units, inputs)` centres in standardised coordinates.
         log_widths: logarithms of the widths in those coordinates, `(units or 1, inputs or 1)`.
-        kernel: the profile's name, or a callable.
+        kernel: the kernel's name, or a function of the distance.
         normalize: whether each row of features is divided by its sum.
     """
 
@@ -82,34 +85,42 @@ class Radial(ScaledBasis):
 
 def radial(
     key: Array,
-    x: Any,
+    x: Table,
     units: int,
     *,
     kernel: Kernel = "gaussian",
-    width: Any = None,
+    width: ArrayLike | None = None,
     width_per: str = "unit",
     normalize: bool = False,
     standardize: bool = True,
     warp: bool = False,
-    weights: Any = None,
+    weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> Radial:
-    """Radial units on the k-means centres of the standardised inputs.
+    """Makes radial units, centred by k-means on the standardised inputs.
 
     Args:
         key: a JAX random key.
         x: `(rows, inputs)` or `(rows,)`.
         units: the number of units.
-        kernel: as in `radial_at`.
-        width: one positive number, in standard deviations of the inputs. It is traced.
+        kernel: a name or a function of the distance, as in `radial_at`.
+        width: one positive number, in standard deviations of the inputs. It may be traced.
             `None` takes each width from the gaps between centres and rows.
         width_per: what has a width of its own to train: the whole `"network"`, each `"unit"`,
             or each `"input"` of each unit.
         normalize: divide each row of features by its sum.
         standardize: `False` clusters the inputs as they are, and takes `width` in their units.
-        warp: draw in skewed and heavy-tailed inputs by a monotone map, and then standardise.
-        weights: row weights for the statistics and the clustering.
+        warp: shorten the long tails of inputs by a monotone map, and then standardise them.
+        weights: `(rows,)` weights for the statistics and the clustering.
         max_bytes: a basis is refused if fitting it would need more memory than this.
+
+    Returns:
+        A basis whose `centers` and `widths` are `(units, inputs)`, in the units of `x`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> je.basis.radial(jax.random.key(0), x, 3).centers.shape
+        (3, 1)
     """
     inputs, units = as_inputs(x), checks.size("units", units)
     needed = 4 * units * min(units, len(inputs.value)) * float_type(inputs).itemsize
@@ -128,13 +139,13 @@ def radial(
 
 
 def radial_at(
-    centers: Any, width: Any, *, kernel: Kernel = "gaussian", normalize: bool = False
+    centers: Table, width: Numbers, *, kernel: Kernel = "gaussian", normalize: bool = False
 ) -> Radial:
-    """Radial units where the caller says, in the caller's units.
+    """Makes radial units with the centres and widths that you give, in the units of the inputs.
 
     With `r = ‖(x − center) / width‖`, the `"gaussian"` kernel is `exp(−r² / 2)`. SciPy's
     `"inverse_quadratic"`, `"inverse_multiquadric"`, `"multiquadric"`, `"linear"`,
-    `"thin_plate_spline"`, `"cubic"` and `"quintic"` have its signs, and `epsilon = 1 / width`.
+    `"thin_plate_spline"`, `"cubic"` and `"quintic"` keep its signs, with `epsilon = 1 / width`.
     `"matern12"`, `"matern32"` and `"matern52"` are Matérn's, and `"wendland"` is zero from `r = 1`.
 
     Args:
@@ -143,16 +154,25 @@ def radial_at(
             is one for each unit, unlike in `interpolate`. Training keeps shared widths shared.
         kernel: one of the names above, or an elementwise function of `r`.
         normalize: divide each row of features by its sum.
+
+    Returns:
+        A basis whose `centers` and `widths` are `(units, inputs)`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> basis = je.basis.radial_at([-1.0, 0.0, 1.0], 1.0)
+        >>> print(np.round(je.features(basis, x)[0], 2))
+        [1.   0.61 0.14]
     """
-    centers, width = as_inputs(centers, "centers"), checks.positive("width", width)
-    units, inputs = centers.value.shape
-    if width.shape not in ((), (units,), (units, 1), (1, inputs), (units, inputs)):
+    points, widths = as_inputs(centers, "centers"), checks.positive("width", width)
+    units, inputs = points.value.shape
+    if widths.shape not in ((), (units,), (units, 1), (1, inputs), (units, inputs)):
         raise ValueError(
-            f"width has shape {width.shape}; expected one number, ({units},) for one per unit, "
+            f"width has shape {widths.shape}; expected one number, ({units},) for one per unit, "
             f"(1, {inputs}) for one per input, or ({units}, {inputs})."
         )
     kernel, normalize = check_kernel(kernel), checks.flag("normalize", normalize)
-    return _at_centers(centers, width, kernel=kernel, normalize=normalize)
+    return _at_centers(points, widths, kernel=kernel, normalize=normalize)
 
 
 @staged("units", "kernel", "width_per", "normalize", "standardize", "warp")
@@ -168,13 +188,14 @@ def _on_clusters(
     standardize: bool,
     warp: bool,
 ) -> Radial:
-    scaler, z, shares, width = _coordinates(x, weights, width, standardize, warp)
+    scaler, z, shares, width = _standardise(x, weights, width, standardize, warp)
     centers = find_centers(key, z, shares, units)
     return _with_widths(scaler, z, shares, centers, width, kernel, width_per, normalize)
 
 
 @compiled("standardize", "warp")
-def _coordinates(x: Inputs, weights: Any, width: Any, standardize: bool, warp: bool) -> Any:
+def _standardise(x: Inputs, weights: Any, width: Any, standardize: bool, warp: bool) -> Any:
+    """The scaler, the scaled rows, their shares of the weight, and `width` in scaled units."""
     x, width = cast((x, width), float_type(x))
     shares = row_shares(x, weights)
     if warp:
@@ -197,7 +218,7 @@ def _with_widths(
     normalize: bool,
 ) -> Radial:
     if width is None:
-        log_widths = _natural_log_widths(z, shares, centers)
+        log_widths = _default_log_widths(z, shares, centers)
     else:
         log_widths = jnp.full((len(centers), 1), jnp.log(width))
     if width_per == "network":
@@ -207,17 +228,20 @@ def _with_widths(
     return _nan_unless_finite(Radial(scaler, centers, log_widths, kernel, normalize))
 
 
-def _natural_log_widths(z: Array, shares: Array, centers: Array) -> Array:
-    """Widths that reach the next centre, which few inputs need, and the rows, which many need."""
+def _default_log_widths(z: Array, shares: Array, centers: Array) -> Array:
+    """Widths from two distances: to the next centre, and from a typical row to its own centre.
 
-    def to_next(some: Array) -> Array:
+    The first is the larger with few inputs, and the second with many. Their squares are added.
+    """
+
+    def to_next_center(some: Array) -> Array:
         q = squared_distances(some, centers, jnp.zeros((1, 1), z.dtype), exact=True)
         q = jnp.where(q > jnp.finfo(z.dtype).eps, q, jnp.inf).min(axis=1)
         return jnp.where(q < jnp.inf, q, 0)
 
     labels = nearest(*lax.stop_gradient((z, centers)))[0]
     to_rows = (shares[:, None] * jnp.square(z - centers[labels])).sum()
-    squares = map_chunks(to_next, centers, chunk_rows(len(centers))) + to_rows
+    squares = map_chunks(to_next_center, centers, chunk_rows(len(centers))) + to_rows
     return jnp.log(_OVERLAP**2 * nonzero(squares))[:, None] / 2
 
 
@@ -225,7 +249,8 @@ def _natural_log_widths(z: Array, shares: Array, centers: Array) -> Array:
 def _at_centers(centers: Inputs, width: Array, kernel: Kernel, normalize: bool) -> Radial:
     centers, width = cast((centers, width), float_type(centers))
     width = width if width.ndim == 2 else width.reshape(-1, 1)
-    # Coordinates are typical widths from the centres' mean, which suits training too.
+    # Inputs are measured from the centres' mean, in units of the widths' geometric mean. That
+    # keeps their detail in float32, and lets one learning rate suit them all.
     typical = width[0] * jnp.exp(jnp.log(width / width[:1]).mean(axis=0))
     scaler = rescaled(lax.stop_gradient(fit_scaler(centers)), typical)
     log_widths = jnp.log(jnp.where(width > 0, width, jnp.nan) / typical[None])

@@ -1,13 +1,12 @@
 """The bases behind `fit_votes`."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.basis.base import STATIC, Basis, evaluate
+from jaxelm.basis.base import STATIC, PreciseBasis, evaluate
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.closures import register_with_closures
 from jaxelm.core.data import Inputs
@@ -20,9 +19,12 @@ from jaxelm.runtime.chunks import chunk_rows, map_chunks
 @register_with_closures
 @dataclass(frozen=True)
 class Nearest(Radial):
-    """Normalised radial units of which only the `k` nearest answer, `equally` or by the kernel.
+    """Normalised radial units, one for each training row, of which only the nearest are active.
 
-    `k` is `None` for all. A unit counts as often as its entry of `weights` says.
+    Attributes:
+        k: how many units are active for a row, or `None` for all.
+        equally: whether those have equal shares, rather than shares in proportion to the kernel.
+        weights: `(units,)` factors on the shares. A unit of weight zero is never active.
     """
 
     k: int | None = field(default=1, metadata=STATIC)
@@ -46,19 +48,18 @@ class Nearest(Radial):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Tally(Basis):
-    """The logarithm of each class's share of the vote, whose softmax is that share.
+class Tally(PreciseBasis):
+    """One feature for each class: the logarithm of its share of the vote.
+
+    The softmax of these features is the shares themselves.
 
     Attributes:
-        voters: normalised radial units.
-        ballots: `(units, classes)`, one-hot.
+        voters: normalised radial units, one for each training row.
+        ballots: `(units, classes)`, the one-hot label of each of those rows.
     """
 
     voters: Radial
     ballots: Array
-
-    def __call__(self, x: Array) -> Array:
-        return self._evaluate(Inputs(x))
 
     def _evaluate(self, x: Inputs) -> Array:
         def count(chunk: Inputs) -> Array:
@@ -67,9 +68,3 @@ class Tally(Basis):
         shares = map_chunks(count, x, chunk_rows(len(self.ballots)))
         # The floor keeps scores finite, and its square, in a derivative, above zero.
         return jnp.log(jnp.maximum(shares, float(jnp.finfo(shares.dtype).tiny) ** 0.5))
-
-    def parameters(self) -> dict[str, Any]:
-        return {}
-
-    def with_parameters(self, parameters: dict[str, Any]) -> Self:
-        return self

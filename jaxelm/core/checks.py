@@ -11,6 +11,7 @@ import numpy as np
 from jaxelm.runtime.placement import is_plain, is_traced, readable
 from jaxelm.runtime.stages import lenient
 
+# The default limit on the memory of one fit, which callers change with `max_bytes`.
 MAX_BYTES = 16 * 2**30
 _OR_A_FRAME = ", or give fit_elm, fit_rbf or fit_rule a data frame"
 
@@ -36,13 +37,14 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def _has_mask(value: Any) -> bool:
-    """NumPy would drop the masks of rows in a list without a word."""
+    """Whether any entry is masked, even inside a list, where NumPy would drop the mask."""
     if isinstance(value, list | tuple):
         return any(map(_has_mask, value))
     return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
+    """`value` as a NumPy array, refusing text, dates, masked entries and sparse matrices."""
     if value is None or hasattr(value, "toarray"):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a dense array of numbers.")
     if _has_mask(value):

@@ -27,11 +27,11 @@ class Closure:
     values: list[Array]
 
     def __call__(self, *arguments: Any) -> Array:
-        def as_traced(leaves: list[Any], variables: list[Any]) -> list[Array]:
+        def in_traced_dtypes(leaves: list[Any], variables: list[Any]) -> list[Array]:
             return [jnp.asarray(a, v.aval.dtype) for a, v in zip(leaves, variables, strict=True)]
 
-        values = as_traced(self.values, self.jaxpr.constvars)
-        leaves = as_traced(jax.tree.leaves(arguments), self.jaxpr.invars)
+        values = in_traced_dtypes(self.values, self.jaxpr.constvars)
+        leaves = in_traced_dtypes(jax.tree.leaves(arguments), self.jaxpr.invars)
         return jax.core.eval_jaxpr(self.jaxpr, values, *leaves)[0]
 
 
@@ -63,14 +63,15 @@ def register_with_closures(cls: Record) -> Record:
     static = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
 
     def flatten(record: Any) -> Any:
-        moving = dict(vars(record))
-        fixed = [name for name in static if not isinstance(moving[name], Closure)]
-        settings = tuple((name, moving.pop(name)) for name in fixed)
-        children = [(jax.tree_util.GetAttrKey(name), value) for name, value in moving.items()]
-        return children, (tuple(moving), settings)
+        dynamic = dict(vars(record))
+        fixed = [name for name in static if not isinstance(dynamic[name], Closure)]
+        settings = tuple((name, dynamic.pop(name)) for name in fixed)
+        children = [(jax.tree_util.GetAttrKey(name), value) for name, value in dynamic.items()]
+        return children, (tuple(dynamic), settings)
 
     def unflatten(layout: Any, children: Any) -> Any:
-        return cls(**dict(zip(layout[0], children, strict=True)), **dict(layout[1]))
+        names, settings = layout
+        return cls(**dict(zip(names, children, strict=True)), **dict(settings))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
     return cls

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxelm.core import checks
 from jaxelm.core.rounding import refuse_if_flushed, warn_if_rounded
 from jaxelm.core.trees import all_finite, float_type
+from jaxelm.core.typing import Numbers, Table
+from jaxelm.runtime.chunks import take_rows
 from jaxelm.runtime.padding import FINE, pad_rows
 from jaxelm.runtime.placement import array_module, uploaded
 from jaxelm.runtime.stages import lenient
@@ -27,7 +30,7 @@ class Inputs(NamedTuple):
     remainder: Array | None = None
 
     def with_remainder(self) -> "Inputs":
-        """With zeros for a missing remainder, where all inputs must have one form."""
+        """These inputs with zeros for a missing remainder, so that all have one structure."""
         if self.remainder is not None:
             return self
         return Inputs(self.value, array_module(self).zeros_like(self.value))
@@ -42,26 +45,31 @@ class Rows(NamedTuple):
 
     @property
     def valid(self) -> Any:
-        """What the checks on concrete values ensure, for traced ones."""
+        """Whether traced rows are finite and have valid weights. Concrete ones were checked."""
         return not checks.is_traced(self) or all_finite(self) & valid_weights(self.weights)
 
     @property
     def observations(self) -> Array:
-        """How many there are. Whole weights count as repeats; others do not."""
+        """The number of observations. Whole weights count as repeats, and others count once."""
         whole = (self.weights % 1 == 0).all()
         return jnp.where(whole, self.weights, self.weights > 0).sum()
 
     def tidied(self) -> "Rows":
-        """With the heaviest row in place of those of no weight, which then reach nothing new."""
-        best, kept = self.weights.argmax(), self.weights[:, None] > 0
-        x, targets = jax.tree.map(lambda part: jnp.where(kept, part, part[best, None]), self[:2])
+        """These rows, with each of weight zero replaced by a copy of the heaviest.
+
+        A row of weight zero could otherwise overflow a basis, and zero times infinity is NaN.
+        """
+        heaviest = take_rows(self[:2], self.weights.argmax())
+        kept = self.weights[:, None] > 0
+        x, targets = jax.tree.map(lambda a, b: jnp.where(kept, a, b[None]), self[:2], heaviest)
         return Rows(x, targets, self.weights)
 
     def target_moments(self) -> tuple[Array, Array]:
-        """The weighted mean and standard deviation of each target; one, for a constant."""
+        """The weighted mean and standard deviation of each target. A constant's deviation is 1."""
         shares = (self.weights / self.weights.sum())[:, None]
         mean = (shares * self.targets).sum(axis=0)
         gaps = jnp.where(shares > 0, self.targets - mean[None], 0)
+        # Dividing by the largest gap keeps the squares in range.
         peak = jax.lax.stop_gradient(jnp.abs(gaps).max(axis=0))
         relative = jnp.where(peak[None] > 0, gaps / jnp.where(peak > 0, peak, 1)[None], 1)
         return mean, jnp.where(peak > 0, peak, 1) * jnp.sqrt((shares * relative**2).sum(axis=0))
@@ -87,7 +95,7 @@ class Data:
         """The arrays that decide the working precision; labels and weights do not."""
         return (self.x, self.y if self.classes is None else None)
 
-    def rows(self, dtype: Any) -> Rows:
+    def rows(self, dtype: DTypeLike) -> Rows:
         """The rows in `dtype`. Labels become 0/1 targets, and a bad label a row of NaN."""
         count, xp = self.y.shape[0], array_module(self)
         targets = xp.asarray(self.y, dtype).reshape(count, -1)
@@ -99,7 +107,7 @@ class Data:
         return Rows(x, targets, xp.asarray(weights, dtype))
 
     def padded(self, growth: int = FINE, most: int | None = None) -> "Data":
-        """With `pad_rows` applied. A plain call then always has weights."""
+        """The data padded by `pad_rows` with rows of weight zero, so that few shapes compile."""
         (x, y), weights = pad_rows((self.x, self.y), self.weights, growth, most)
         return Data(x, y, weights, self.classes)
 
@@ -109,7 +117,7 @@ def valid_weights(weights: Array) -> Array:
     return ((weights >= 0) & (weights < jnp.inf)).all() & (weights > 0).any()
 
 
-def as_inputs(x: Any, name: str = "x", *, allow_empty: bool = False) -> Inputs:
+def as_inputs(x: Table, name: str = "x", *, allow_empty: bool = False) -> Inputs:
     """Checks `x`, of shape `(rows, inputs)` or `(rows,)`. `Inputs` pass through."""
     if isinstance(x, Inputs):
         return x
@@ -131,6 +139,7 @@ def as_inputs(x: Any, name: str = "x", *, allow_empty: bool = False) -> Inputs:
 
 @lenient
 def _in_working_precision(array: Any) -> Inputs:
+    """Inputs in JAX's precision. Without x64, wider numbers become a value and a remainder."""
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
     if jnp.result_type(float) == np.float64 or array.dtype.itemsize < (8 if is_float else 4):
         return Inputs(checks.to_float(array))
@@ -175,7 +184,8 @@ def as_targets(
 ) -> Any:
     """Checks `(rows,)` or `(rows, outputs)` values, or `(rows,)` labels below `classes`.
 
-    The arrays `beside` it help to decide its precision.
+    The working precision is that of `y` and the arrays `beside` it, and a warning says if it
+    cannot hold the detail of `y`.
     """
     y = checks.finite(name, y)
     if y.ndim not in (1, 2) or y.shape[0] != rows or 0 in y.shape[1:]:
@@ -201,7 +211,12 @@ def as_targets(
 
 
 def as_data(
-    x: Any, y: Any, weights: Any = None, classes: int | None = None, *, allow_empty: bool = False
+    x: Table,
+    y: Table,
+    weights: Numbers | None = None,
+    classes: int | None = None,
+    *,
+    allow_empty: bool = False,
 ) -> Data:
     """Checks a training set. `allow_empty` admits one with no rows, or with no weight."""
     inputs = as_inputs(x, allow_empty=allow_empty)

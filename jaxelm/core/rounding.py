@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_SAMPLE = 64
+# This many rows are looked at first. Only a column that looks suspect is then read whole.
+_SAMPLE_ROWS = 64
 
 
 def refuse_if_flushed(name: str, array: Any) -> None:
@@ -16,9 +17,10 @@ def refuse_if_flushed(name: str, array: Any) -> None:
     if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or dtype == array.dtype:
         return
     # Differences between rows are smaller still, and below `tiny` they are flushed to zero.
+    # The factor leaves room for differences of a ten-thousandth of the values.
     least = float(jnp.finfo(dtype).tiny) * 1e4
     columns = array.reshape(len(array), -1)
-    if np.abs(columns[:_SAMPLE]).max(axis=0).min() >= least:
+    if np.abs(columns[:_SAMPLE_ROWS]).max(axis=0).min() >= least:
         return
     peaks = np.maximum(columns.max(axis=0), -columns.min(axis=0))
     if (lost := (peaks > 0) & (peaks < least)).any():
@@ -37,19 +39,19 @@ def warn_if_rounded(name: str, array: Any, dtype: Any, parts: int = 1) -> None:
         return
     columns, spacing = array.reshape(len(array), -1), float(jnp.finfo(dtype).eps) ** parts
 
-    def coarse(rows: np.ndarray) -> np.ndarray:
+    def loses_detail(rows: np.ndarray) -> np.ndarray:
         low, high = (np.longdouble(end) for end in (rows.min(axis=0), rows.max(axis=0)))
         return spacing * np.maximum(high, -low) > 1e-3 * (high - low)
 
-    for index in np.flatnonzero(coarse(columns[:: max(len(columns) // _SAMPLE, 1)])):
+    for index in np.flatnonzero(loses_detail(columns[:: max(len(columns) // _SAMPLE_ROWS, 1)])):
         column = columns[:, index]
-        if column.min() < column.max() and coarse(column):
+        if column.min() < column.max() and loses_detail(column):
             warn_of_rounding(f"{name}'s column {index}" if array.ndim > 1 else name, dtype)
             return
 
 
 def warn_of_rounding(what: str, dtype: Any) -> None:
-    """The warning itself, for a column that is far from zero."""
+    """Warns that a column is too far from zero, beside its spread, for `dtype`."""
     warnings.warn(
         f"{what} varies too little beside its size for {np.dtype(dtype)}, which loses the detail. "
         "Subtract an origin from it, or turn on x64 and pass float64.",

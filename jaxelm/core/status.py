@@ -51,5 +51,5 @@ def first_failure(*tests: tuple[ArrayLike, Status]) -> Array:
 
 
 def combine(earlier: Array, later: Array) -> Array:
-    """The status of two stages in a row: the first failure is the cause."""
+    """The status of two steps in a row: the earlier failure, since it is the cause."""
     return jnp.where(earlier == Status.OK.value, later, earlier)

@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
+
+from jaxelm.core.typing import PyTree
 
 Tree = TypeVar("Tree")
 
@@ -15,7 +18,7 @@ def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
 
 
-def all_finite(tree: Any) -> Array:
+def all_finite(tree: PyTree) -> Array:
     """Whether a pytree holds neither NaN nor infinity."""
     flags = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
     return functools.reduce(jnp.logical_and, flags, jnp.bool_(True))
@@ -26,14 +29,14 @@ def nan_unless(flag: Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda a: jnp.where(flag, a, jnp.nan) if is_float(a) else a, tree)
 
 
-def float_type(*trees: Any) -> Any:
+def float_type(*trees: PyTree) -> Any:
     """The precision to work in: the widest among the floating-point leaves, at least float32."""
     leaves = [leaf for leaf in jax.tree.leaves(trees) if is_float(leaf)]
     wide = not leaves or any(jnp.result_type(leaf).itemsize == 8 for leaf in leaves)
     return jnp.result_type(float) if wide else jnp.dtype(jnp.float32)
 
 
-def cast(tree: Tree, dtype: Any) -> Tree:
+def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """The pytree with its floating-point leaves in `dtype`."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 

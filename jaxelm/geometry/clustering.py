@@ -11,15 +11,18 @@ from jax import Array, lax
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import pad_rows, trim_rows
 from jaxelm.runtime.stages import compiled, constant, repeat, staged
 
+# The default limit on Lloyd's steps, and the tolerance below, are scikit-learn's.
 STEPS = 300
 # Lloyd's steps end when the centres' squared movement is this share of an input's variance.
 _TOLERANCE = 1e-4
+# Rows are drawn in two steps: a block of this many, and then a row in it. It affects only speed.
 _BLOCK_ROWS = 128
 
 
@@ -39,14 +42,14 @@ class Clusters(NamedTuple):
 
 def kmeans(
     key: Array,
-    x: Any,
+    x: Table,
     clusters: int,
     *,
-    weights: Any = None,
-    starts: Any = None,
+    weights: Numbers | None = None,
+    starts: Table | None = None,
     steps: int = STEPS,
 ) -> Clusters:
-    """Lloyd's k-means from greedy k-means++ starts, in the units of `x`.
+    """Clusters rows by Lloyd's k-means, from greedy k-means++ starts. `x` is not standardised.
 
     An empty cluster moves to the row farthest from any centre. With more clusters than distinct
     rows, some centres repeat. Traced bad input gives NaN centres and labels of −1.
@@ -55,9 +58,17 @@ def kmeans(
         key: a JAX random key.
         x: `(rows, inputs)` or `(rows,)`.
         clusters: the number of centres.
-        weights: one per row.
+        weights: `(rows,)` weights. A whole weight counts as repeating the row.
         starts: `(clusters, inputs)` centres to start from, in place of random ones.
         steps: the most steps to take.
+
+    Returns:
+        `Clusters`, with `(clusters, inputs)` centres, `(rows,)` labels and the inertia.
+
+    Example:
+        >>> found = je.basis.kmeans(jax.random.key(0), [0.0, 1.0, 2.0, 10.0, 11.0], 2)
+        >>> print(np.sort(np.round(found.centers, 2), axis=None))
+        [ 1.  10.5]
     """
     inputs, clusters = as_inputs(x), checks.size("clusters", clusters)
     rows, columns = inputs.value.shape
@@ -84,6 +95,7 @@ def _kmeans(
 
 @compiled()
 def _centred(x: Inputs, weights: Array | None, starts: Inputs | None) -> Any:
+    """The scaler, the scaled rows, their shares of the weight, and the scaled starts."""
     x, starts = cast((x, starts), float_type(x))
     scaler = isotropic_scaler(x, weights)
     return scaler, scaler(x), row_shares(x, weights), starts and scaler(starts)
@@ -93,6 +105,7 @@ def _centred(x: Inputs, weights: Array | None, starts: Inputs | None) -> Any:
 def _in_given_units(
     scaler: Scaler, z: Array, shares: Array, weights: Array | None, starts: Any, centers: Array
 ) -> Clusters:
+    """The clusters that these centres make, in the units of the caller's `x`."""
     labels = nearest(z, centers)[0]
     gaps = jnp.where(shares[:, None] > 0, z - centers[labels], 0)
     squares = jnp.square(gaps).sum(axis=1)
@@ -118,13 +131,15 @@ def find_centers(
     key: Array, z: Array, shares: Array, count: int, starts: Array | None = None, steps: int = STEPS
 ) -> Array:
     """The k-means centres of centred rows. Derivatives hold each row's cluster fixed."""
-    z, state = _start(key, z, shares, starts, count)
+    z, state = _init(key, z, shares, starts, count)
     fixed = constant((z, shares))
-    state = repeat(functools.partial(_improve, *fixed), state, lambda now: now.moving, steps)
+    state = repeat(functools.partial(_step, *fixed), state, lambda now: now.moving, steps)
     return _means(z, shares, state.labels, state.centers)[0]
 
 
-class _Lloyd(NamedTuple):
+class _LloydState(NamedTuple):
+    """The state between two steps. `moving` says if the centres moved by over `tolerance`."""
+
     centers: Array
     labels: Array
     tolerance: Array
@@ -132,31 +147,34 @@ class _Lloyd(NamedTuple):
 
 
 @compiled("count")
-def _start(key: Array, z: Array, shares: Array, starts: Any, count: int) -> tuple[Array, _Lloyd]:
+def _init(
+    key: Array, z: Array, shares: Array, starts: Any, count: int
+) -> tuple[Array, _LloydState]:
     # Rows of weight zero become copies of a real row, so no choice among rows can go wrong.
-    live = jnp.where(shares[:, None] > 0, z, take_rows(z, shares.argmax())[None])
-    z, shares, starts = lax.stop_gradient((live, shares, starts))
-    starts = _spread_starts(key, z, shares, count) if starts is None else starts
+    rows = jnp.where(shares[:, None] > 0, z, take_rows(z, shares.argmax())[None])
+    z, shares, starts = lax.stop_gradient((rows, shares, starts))
+    starts = _plus_plus_starts(key, z, shares, count) if starts is None else starts
     tolerance = _TOLERANCE * matmul(shares, z * z).mean()
-    return live, _Lloyd(starts, jnp.zeros(len(z), jnp.int32), tolerance, tolerance >= 0)
+    return rows, _LloydState(starts, jnp.zeros(len(z), jnp.int32), tolerance, tolerance >= 0)
 
 
 @compiled()
-def _improve(z: Array, shares: Array, last: _Lloyd) -> _Lloyd:
+def _step(z: Array, shares: Array, last: _LloydState) -> _LloydState:
+    """Assigns each row to its nearest centre, and moves each centre to the mean of its rows."""
     labels, squares = nearest(z, last.centers)
     centers, mass = _means(z, shares, labels, last.centers)
     centers = _fill_empty(z, squares, centers, mass == 0)
     moving = jnp.square(centers - last.centers).sum() > last.tolerance
-    return select(last.moving, _Lloyd(centers, labels, last.tolerance, moving), last)
+    return select(last.moving, _LloydState(centers, labels, last.tolerance, moving), last)
 
 
 def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
     """Each row's nearest centre, and its squared distance."""
-    sizes = jnp.square(centers).sum(axis=1)
+    squared_norms = jnp.square(centers).sum(axis=1)
     index = jnp.arange(len(centers), dtype=z.dtype)
 
     def search(chunk: Array) -> tuple[Array, Array]:
-        scores = matmul(-2 * centers, chunk.T) + sizes[:, None]
+        scores = matmul(-2 * centers, chunk.T) + squared_norms[:, None]
         least = scores.min(axis=0)
         # Two plain minima vectorise, where argmin does not.
         labels = jnp.where(scores == least[None], index[:, None], index[-1]).min(axis=0)
@@ -176,38 +194,46 @@ def _means(z: Array, shares: Array, labels: Array, otherwise: Array) -> tuple[Ar
 
 def _fill_empty(z: Array, squares: Array, centers: Array, empty: Array) -> Array:
     """Moves empty clusters, one by one, to the row that is then farthest from its centre."""
+    # A bound on the rounding of `nearest`. A row within it already lies on a centre.
     rounding = 16 * jnp.finfo(z.dtype).eps * jnp.square(z).sum(axis=1)
 
     def fill(state: Any) -> Any:
-        centers, empty, room = state
-        cluster, row = empty.argmax(), take_rows(z, room.argmax())
-        room = jnp.minimum(room, jnp.square(z - row[None]).sum(axis=1))
-        return centers.at[cluster].set(row), empty.at[cluster].set(False), room
+        centers, empty, distances = state
+        cluster, row = empty.argmax(), take_rows(z, distances.argmax())
+        distances = jnp.minimum(distances, jnp.square(z - row[None]).sum(axis=1))
+        return centers.at[cluster].set(row), empty.at[cluster].set(False), distances
 
-    state = centers, empty, squares - rounding
-    return lax.while_loop(lambda s: s[1].any() & (s[2] > 0).any(), fill, state)[0]
+    def can_fill(state: Any) -> Array:
+        _, empty, distances = state
+        return empty.any() & (distances > 0).any()
+
+    return lax.while_loop(can_fill, fill, (centers, empty, squares - rounding))[0]
 
 
-def _spread_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
+def _plus_plus_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     """k-means++ (Arthur and Vassilvitskii, 2007): the best of a few draws by squared distance."""
+    # Each centre is the best of `2 + log(count)` candidates, as in scikit-learn.
     draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), jnp.float32)
-    columns, sizes = z.T, jnp.square(z).sum(axis=1)
+    columns, squared_norms = z.T, jnp.square(z).sum(axis=1)
 
-    def add(squares: Array, uniform: Array) -> tuple[Array, Array]:
-        rows = draw_rows(shares * squares, uniform)
-        drawn, own = take_rows((z, sizes), rows)
-        to_rows = matmul(-2 * drawn, columns) + own[:, None] + sizes[None]
+    def add_center(squares: Array, uniform: Array) -> tuple[Array, Array]:
+        rows = _draw_by_odds(shares * squares, uniform)
+        drawn, drawn_norms = take_rows((z, squared_norms), rows)
+        to_rows = matmul(-2 * drawn, columns) + drawn_norms[:, None] + squared_norms[None]
         options = jnp.clip(to_rows, 0, squares[None])
         best = matmul(options, shares).argmin()
         return options[best], rows[best]
 
     # No row is farther than this from another, so the first draw goes by weight alone.
-    farthest = jnp.full_like(sizes, 4 * sizes.max())
-    return take_rows(z, lax.scan(add, farthest, draws.astype(z.dtype))[1])
+    farthest = jnp.full_like(squared_norms, 4 * squared_norms.max())
+    return take_rows(z, lax.scan(add_center, farthest, draws.astype(z.dtype))[1])
 
 
-def draw_rows(odds: Array, uniform: Array) -> Array:
-    """Inverts the cumulative odds, by block and then by row: one long running sum is slow."""
+def _draw_by_odds(odds: Array, uniform: Array) -> Array:
+    """Row indices drawn in proportion to `odds`, one for each `uniform` number.
+
+    It finds a block and then a row in it, because one long cumulative sum is slow.
+    """
     blocks = jnp.pad(odds, (0, -len(odds) % _BLOCK_ROWS)).reshape(-1, _BLOCK_ROWS)
     totals = blocks.sum(axis=1)
     ends = jnp.cumsum(totals)

@@ -1,7 +1,7 @@
 """Squared distances from rows to centres, measured in each centre's widths.
 
-Expanding the square turns them into one matrix product, which is fast but cancels for a narrow
-unit far from the origin. A bound decides, and such a basis subtracts before it squares.
+Expanding `(z − c)²` into `z² − 2zc + c²` turns them into one matrix product. That is fast, but its
+terms cancel for a narrow unit far from the origin, so such a basis subtracts before it squares.
 """
 
 import functools
@@ -15,11 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 from jaxelm.linalg.products import matmul
 from jaxelm.runtime.batching import any_in_batch
 
-# Up to here, subtracting input by input is as fast as a matrix product.
+# With up to this many inputs, subtracting input by input is as fast as a matrix product.
 _FEW_INPUTS = 3
-# The expanded square of a centre this many squared widths from the origin loses ten bits.
+# The product is used while each centre's squared distance from the origin, in its own widths, is
+# below this. Cancellation then loses at most ten bits.
 _LARGEST_REACH = 2.0**10
-# Each further output costs the fast derivative about as much as its factors plus six columns.
+# The derivative of `_exp_sums` grows with the number of outputs: each after the first costs about
+# as much as the columns of `_factors` plus six. Beyond this total, JAX's own derivative is used.
 _MOST_EXTRA_COLUMNS = 100
 
 
@@ -33,7 +35,7 @@ def squared_distances(z: Array, centers: Array, log_widths: Array, exact: bool =
         exact: always subtract before squaring. Otherwise a distance of zero may round to either
             side of zero.
     """
-    operands = _in_range(z), centers, jnp.exp(-log_widths)
+    operands = _operands(z, centers, log_widths)
     if exact or z.shape[1] <= _FEW_INPUTS:
         return _by_differences(*operands)
 
@@ -46,48 +48,54 @@ def squared_distances(z: Array, centers: Array, log_widths: Array, exact: bool =
 
 def gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> Array:
     """`exp(−q / 2) @ coef`, arranged for a cheap derivative. `coef` is `(units, outputs)`."""
-    operands = _in_range(z), centers, jnp.exp(-log_widths)
+    operands = _operands(z, centers, log_widths)
 
     def by_differences(*operands: Array) -> Array:
         return matmul(jnp.exp(-_by_differences(*operands[:3]) / 2), operands[3])
 
-    # What one branch keeps for its derivative, the other must fill with zeros: keep nothing.
+    # Under `grad`, each branch must fill with zeros whatever the other saves for the backward
+    # pass. The checkpoint makes the rare branch save nothing.
     branches = jax.checkpoint(by_differences), _sums_by_product
     return lax.cond(_cancels(*operands[1:]), *branches, *operands, coef)
 
 
 def rough_distances(z: Array, centers: Array, log_widths: Array) -> Array:
     """`squared_distances` by one product, even where it cancels. For training."""
-    of_rows, of_units = _factors(_in_range(z), centers, jnp.exp(-log_widths))
+    of_rows, of_units = _factors(*_operands(z, centers, log_widths))
+    # The floor keeps a kernel from overflowing where cancellation is severe.
     return jnp.maximum(matmul(of_units, of_rows.T), -1).T
 
 
 def rough_gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> Array:
     """`gaussian_sums` by one product, even where it cancels. For training."""
-    return _sums_by_product(_in_range(z), centers, jnp.exp(-log_widths), coef)
+    return _sums_by_product(*_operands(z, centers, log_widths), coef)
 
 
-def _sums_by_product(z: Array, centers: Array, sharpness: Array, coef: Array) -> Array:
-    of_rows, of_units = _factors(z, centers, sharpness)
+def _sums_by_product(z: Array, centers: Array, inverse_widths: Array, coef: Array) -> Array:
+    of_rows, of_units = _factors(z, centers, inverse_widths)
     extra = (coef.shape[1] - 1) * (of_units.shape[1] + 6)
     sums = _exp_sums if extra <= _MOST_EXTRA_COLUMNS else _exp_sums.fun
     return sums(of_rows, -of_units / 2, coef)
 
 
-def _in_range(z: Array) -> Array:
-    """Rows farther out would overflow the squares, and infinity less infinity is NaN."""
+def _operands(z: Array, centers: Array, log_widths: Array) -> tuple[Array, Array, Array]:
+    """The rows, the centres and the inverse widths, as the functions below take them."""
+    # Rows farther out would overflow the squares, and infinity less infinity is NaN.
     farthest = float(jnp.finfo(z.dtype).max) ** (1 / 3)
-    return jnp.clip(z, -farthest, farthest)
+    return jnp.clip(z, -farthest, farthest), centers, jnp.exp(-log_widths)
 
 
-def _cancels(centers: Array, sharpness: Array) -> Array:
-    reach = lax.stop_gradient(jnp.square(centers * sharpness).sum(axis=1))
+def _cancels(centers: Array, inverse_widths: Array) -> Array:
+    """Whether the matrix product would lose too many digits for some unit."""
+    reach = lax.stop_gradient(jnp.square(centers * inverse_widths).sum(axis=1))
     return any_in_batch((reach > _LARGEST_REACH).any())
 
 
-def _factors(z: Array, centers: Array, sharpness: Array) -> tuple[Array, Array]:
+def _factors(z: Array, centers: Array, inverse_widths: Array) -> tuple[Array, Array]:
     """One matrix for the rows and one for the units, whose product is `q`."""
-    precision = jnp.broadcast_to(jnp.square(sharpness), (len(centers), sharpness.shape[1]))
+    precision = jnp.broadcast_to(
+        jnp.square(inverse_widths), (len(centers), inverse_widths.shape[1])
+    )
     squares = z * z if precision.shape[1] > 1 else (z * z).sum(axis=1, keepdims=True)
     weighted = precision * centers
     of_rows = [z, squares, jnp.ones_like(z[:, :1])]
@@ -95,22 +103,23 @@ def _factors(z: Array, centers: Array, sharpness: Array) -> tuple[Array, Array]:
     return jnp.concatenate(of_rows, axis=1), jnp.concatenate(of_units, axis=1)
 
 
-def _by_differences(z: Array, centers: Array, sharpness: Array) -> Array:
+def _by_differences(z: Array, centers: Array, inverse_widths: Array) -> Array:
     # A loop over inputs: broadcasting to rows × units × inputs is ten times slower.
     @jax.checkpoint
-    def square(column: Array, center: Array, sharp: Array) -> Array:
-        return jnp.square((column[:, None] - center[None]) * sharp[None])
+    def square(column: Array, center: Array, inverse_width: Array) -> Array:
+        return jnp.square((column[:, None] - center[None]) * inverse_width[None])
 
     def add(total: Array, one_input: tuple[Array, ...]) -> tuple[Array, None]:
         return total + square(*one_input), None
 
-    by_input = z.T, centers.T, jnp.broadcast_to(sharpness, centers.shape).T
+    by_input = z.T, centers.T, jnp.broadcast_to(inverse_widths, centers.shape).T
     start = jnp.zeros_like(z[:, :1] * centers[None, :, 0])
     return lax.scan(add, start, by_input, unroll=z.shape[1] <= _FEW_INPUTS)[0]
 
 
 @jax.custom_jvp
 def _exp_sums(of_rows: Array, of_units: Array, coef: Array) -> Array:
+    """`exp(of_rows @ of_units.T) @ coef`."""
     # With a row for each unit, no product in either pass has to transpose the features.
     return matmul(coef.T, jnp.exp(matmul(of_units, of_rows.T))).T
 
@@ -119,7 +128,7 @@ def _exp_sums(of_rows: Array, of_units: Array, coef: Array) -> Array:
 def _exp_sums_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Sums over units first, so the backward pass is one product with the features.
 
-    The last column of `of_rows` is ones, which lets the change in `coef` ride along.
+    The last column of `of_rows` is ones, so the same product can carry the change in `coef`.
     """
     (of_rows, of_units, coef), (d_rows, d_units, d_coef) = primals, tangents
     values = jnp.exp(matmul(of_units, of_rows.T))

@@ -1,7 +1,7 @@
-"""Radial profiles, each a function of `q`, the squared distance in widths.
+"""Radial kernels, each a function of `q`, the squared distance in widths.
 
-The root of `q` has no derivative at a unit's centre, though the profile may have several. So a
-profile that takes the root states its own slope in `q`.
+The root of `q` has no derivative at a unit's centre, though the kernel may have several. So a
+kernel that takes the root defines its own derivative in `q`.
 """
 
 import functools
@@ -24,14 +24,15 @@ class Profile(NamedTuple):
     """What the library knows of a kernel.
 
     Attributes:
-        value: of `q`.
-        underflows: whether it decays exponentially. `value` then takes a second `q`, at which it
-            lifts the exponential to one.
+        value: the kernel, as a function of `q`.
+        underflows: whether it decays exponentially. `value` then takes a second argument, the least
+            `q` of a row, and divides by the exponential there, so that ratios do not underflow.
         cusp: whether its slope in `q` is infinite at zero, which magnifies rounding there.
         degree: the least degree of polynomial that makes its interpolation matrix definite. It is
             −1 for the kernels that fall with distance.
         most_inputs: with more inputs than this, the matrix need not be definite.
-        gaps: an interpolant's default width, in gaps between rows; `None` if width has no effect.
+        gaps: an interpolant's default width, as a multiple of the typical distance between
+            neighbouring rows. It is `None` if the width has no effect.
     """
 
     value: Callable[..., Array]
@@ -47,6 +48,7 @@ def _log(q: Array) -> Array:
     if q.dtype != jnp.float64:
         return jnp.log(q)
     mantissa, exponent = jnp.frexp(q)
+    # log(m / √½) = 2·(s + s³/3 + s⁵/5 + …). As |s| < 0.18, eleven terms give all the digits.
     s = (mantissa - 0.5**0.5) / (mantissa + 0.5**0.5)
     half = functools.reduce(lambda total, odd: total * (s * s) + 1 / odd, range(21, 0, -2), 0 * s)
     return 2 * s * half + (exponent.astype(q.dtype) - 0.5) * math.log(2)
@@ -54,20 +56,22 @@ def _log(q: Array) -> Array:
 
 def _matern(order: int) -> Callable[..., Array]:
     """Matérn's kernel of smoothness `order / 2`."""
-    shape = _bessel if order > 1 else _bessel.fun
+    shape = _matern_value if order > 1 else _matern_value.fun
     return lambda q, at=0.0: shape(order, order * q, jnp.sqrt(order * at))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _bessel(order: int, square: Array, lift: Array) -> Array:
+def _matern_value(order: int, square: Array, least_r: Array) -> Array:
+    """`exp(least_r − r)` times 1, `1 + r` or `1 + r + r² / 3`, for order 1, 3 or 5."""
     r = safe_sqrt(square)
-    return sum([r, square / 3][: order // 2], 1.0) * jnp.exp(lift - r)
+    return sum([r, square / 3][: order // 2], 1.0) * jnp.exp(least_r - r)
 
 
-@_bessel.defjvp
-def _bessel_jvp(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    rougher = (_bessel if order > 3 else _bessel.fun)(order - 2, *primals)
-    return _bessel(order, *primals), rougher * tangents[0] / (4 - 2 * order)
+@_matern_value.defjvp
+def _matern_value_jvp(order: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The slope in `r²` is a multiple of the kernel two orders lower, which is finite at zero."""
+    rougher = (_matern_value if order > 3 else _matern_value.fun)(order - 2, *primals)
+    return _matern_value(order, *primals), rougher * tangents[0] / (4 - 2 * order)
 
 
 def _wendland_gap(q: Array) -> Array:
@@ -99,7 +103,7 @@ KERNELS: dict[str, Profile] = {
 
 
 def profile(kernel: Kernel) -> Profile:
-    """The facts of a kernel. The caller's own takes the distance in widths, not its square."""
+    """The properties of a kernel. A caller's function takes the distance, not its square."""
     if isinstance(kernel, str):
         return KERNELS[kernel]
     pytree = kernel if isinstance(kernel, Closure) else jax.tree_util.Partial(kernel)
@@ -115,26 +119,26 @@ def _at_center(kernel: Callable[[Array], Array], q: Array) -> Array:
 
 @_at_center.defjvp
 def _at_center_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def twice_derived(f: Any) -> Any:
+    def second_derivative(f: Any) -> Any:
         return jax.jacfwd(jax.jacfwd(f))
 
     kernel, q = primals
-    curvature = twice_derived(lambda r: kernel(r[None, None])[0, 0])
-    terms = (f(jnp.zeros((), q.dtype)) for f in (curvature, twice_derived(curvature)))
+    curvature = second_derivative(lambda r: kernel(r[None, None])[0, 0])
+    terms = (f(jnp.zeros((), q.dtype)) for f in (curvature, second_derivative(curvature)))
     second, fourth = (jnp.where(jnp.isfinite(term), term, 0) for term in terms)
     return _at_center(kernel, q), jnp.where(q == 0, second / 2 + fourth / 12 * q, 0) * tangents[1]
 
 
 def apply_kernel(kernel: Kernel, q: Array, normalize: bool = False) -> Array:
-    """The kernel's values, or their shares of each row's sum: zeros, where no unit reaches."""
-    facts = profile(kernel)
+    """The kernel's values, or their shares of each row's sum. A row out of reach gets zeros."""
+    properties = profile(kernel)
     if normalize or kernel != "gaussian":
-        # Rounding can leave it just below zero, where roots fail. A maximum would cut the slope.
+        # Rounding can leave `q` just below zero, where roots fail. A maximum would cut the slope.
         q = q - lax.stop_gradient(jnp.minimum(q, 0))
     if not normalize:
-        return facts.value(q)
-    nearest = [lax.stop_gradient(q).min(axis=1, keepdims=True)] if facts.underflows else []
-    values = facts.value(q, *nearest)
+        return properties.value(q)
+    nearest = [lax.stop_gradient(q).min(axis=1, keepdims=True)] if properties.underflows else []
+    values = properties.value(q, *nearest)
     return values / nonzero(values.sum(axis=1, keepdims=True))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxelm.core.data import Inputs, valid_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
@@ -19,7 +20,8 @@ from jaxelm.runtime.stages import compiled
 class Scaler:
     """`z = (x − shift) / scale − offset`, per input.
 
-    `offset` is the part of the mean that rounding `shift` lost: up to a minute of a Unix time.
+    `offset` is the part of the mean that was lost in rounding `shift`. For a Unix time in float32
+    that can be a minute.
     """
 
     shift: Array
@@ -31,7 +33,7 @@ class Scaler:
         if self.shift.ndim != 1:
             raise ValueError(
                 f"this is a stack of shape {self.shift.shape[:-1]}; expected one basis or model. "
-                "Use jax.vmap over the stack, or pick a member with jax.tree.map."
+                "Use jax.vmap over the stack, or pick one with jax.tree.map."
             )
         if x.value.shape[1] != len(self.shift):
             raise ValueError(
@@ -45,7 +47,7 @@ class Scaler:
         return (z + self.offset[..., None, :]) * self.scale[..., None, :] + self.shift[..., None, :]
 
 
-def identity_scaler(inputs: int, dtype: Any) -> Scaler:
+def identity_scaler(inputs: int, dtype: DTypeLike) -> Scaler:
     """A scaler that changes nothing."""
     return Scaler(jnp.zeros(inputs, dtype), jnp.ones(inputs, dtype), jnp.zeros(inputs, dtype))
 
@@ -58,7 +60,7 @@ def fit_scaler(x: Inputs, weights: Array | None = None, standardize: bool = True
 def scaler_and_varying(
     x: Inputs, weights: Array | None = None, standardize: bool = True
 ) -> tuple[Scaler, Array]:
-    """`fit_scaler`, and which inputs it does not map to zero in every row that has weight."""
+    """`fit_scaler`'s result, and for each input whether it is nonzero in any row once scaled."""
     return _measure(*pad_rows(x, weights, COARSE), standardize)
 
 
@@ -73,8 +75,10 @@ def _measure(x: Inputs, weights: Array | None, standardize: bool) -> tuple[Scale
     # Measuring from one real row makes a constant input exactly zero, and the largest distance
     # from it keeps the squares in range.
     anchor = jax.tree.map(lambda part: lax.stop_gradient(_heaviest_row(part, weights)), x)
-    lost = jnp.zeros_like(anchor.value) if anchor.remainder is None else anchor.remainder
-    moved = _from_origin(x, anchor.value) - lost[None]
+    anchor_remainder = (
+        jnp.zeros_like(anchor.value) if anchor.remainder is None else anchor.remainder
+    )
+    moved = _from_origin(x, anchor.value) - anchor_remainder[None]
     span = jnp.where(shares[:, None] > 0, jnp.abs(moved), 0).max(axis=0)
     span = lax.stop_gradient(nonzero(span))
     # Only rows of weight zero can reach this bound, which keeps their squares finite.
@@ -82,7 +86,7 @@ def _measure(x: Inputs, weights: Array | None, standardize: bool) -> tuple[Scale
     mean = (shares[:, None] * moved).sum(axis=0)
     variance = (shares[:, None] * jnp.square(moved - mean[None])).sum(axis=0)
     scale = nonzero(span * safe_sqrt(variance))
-    mean = span * mean + lost
+    mean = span * mean + anchor_remainder
     shift = lax.stop_gradient(anchor.value + mean)
     # The barrier stops XLA from cancelling the rounding that this measures.
     offset = (mean - (lax.optimization_barrier(shift) - anchor.value)) / scale
@@ -105,7 +109,7 @@ def running_weights(weights: Array) -> Array:
 
 
 def draw_rows(totals: Array, fractions: Any) -> Array:
-    """Row indices by weight: those that lie these fractions, in (0, 1], of the way through."""
+    """For each fraction in (0, 1], the row at which `totals` reaches that share of its end."""
     return jnp.searchsorted(totals[:-1], fractions * totals[-1])
 
 

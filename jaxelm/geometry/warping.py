@@ -1,4 +1,4 @@
-"""A monotone map of each input, which draws in skewed and heavy tails."""
+"""A monotone map of each input, which shortens long tails."""
 
 from dataclasses import dataclass
 
@@ -12,12 +12,15 @@ from jaxelm.geometry.scaling import Scaler, draw_rows, fit_scaler, running_weigh
 from jaxelm.linalg.products import nonzero
 from jaxelm.runtime.chunks import take_rows
 
-# The curves to choose from: where among the sorted rows each is centred, and how far it stays
-# straight, in typical distances from the median. The first is a straight line in effect.
+# The asinh curves to choose from. Each is a pair: the quantile of the input on which it is centred,
+# and how far it stays straight, in typical distances from the median. They are a coarse grid, from
+# nearly a logarithm to nearly a line. The first is a straight line in effect.
 _CURVES = np.array([(0.5, 1e3), *((at, far) for at in (0, 0.5, 1) for far in (0.1, 0.4, 1.5, 6))])
-# A curve must beat the straight line by this much log likelihood for each row.
+# A curve must beat the straight line by this much log likelihood for each row, so that an input
+# which is roughly normal already is left alone.
 _MARGIN = 0.1
-# Where the rows that choose the curves lie. Steps of the golden ratio follow no pattern in them.
+# The curves are chosen on 1,024 rows, at these fractions of the way through the data. Steps of the
+# golden ratio spread evenly, and do not fall in with any period in the order of the rows.
 _SAMPLE = np.arange(1, 1025) * (5**0.5 - 1) / 2 % 1
 
 
@@ -52,13 +55,15 @@ def choose_curve(x: Inputs, weights: Array) -> Scaler:
     span = nonzero(jnp.abs(Scaler(shift, zero + 1, lost)(x)).max(axis=0))
     values = jnp.sort(Scaler(shift, span, zero)(sample), axis=0)
     gaps = jnp.abs(values - values[None, len(values) // 2])
+    # The typical distance from the median is the geometric mean of those that are not zero.
     typical = jnp.exp(jnp.log(nonzero(gaps)).sum(0) / nonzero((gaps > 0).sum(0).astype(gaps.dtype)))
 
     centers = values[np.round(_CURVES[:, 0] * (len(values) - 1)).astype(int)]
     spreads = _CURVES[:, 1:].astype(values.dtype) * typical[None]
     inner = (values[None] - centers[:, None]) / spreads[:, None]
     warped = jnp.arcsinh(inner)
-    # Under a normal density, with the curve's slope 1 / (spread · cosh) for the change of variable.
+    # The mean log likelihood of the sample if its warped values are normal. It includes the
+    # curve's slope, 1 / (spread · hypot(1, inner)), for the change of variable.
     likelihood = -jnp.log(nonzero(warped.std(1)) * spreads) - jnp.log(jnp.hypot(1, inner)).mean(1)
     best = likelihood.at[0].add(_MARGIN).argmax(0)
     center, spread = (jnp.take_along_axis(part, best[None], 0)[0] for part in (centers, spreads))

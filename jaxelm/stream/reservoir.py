@@ -15,13 +15,18 @@ from jaxelm.core.hashing import hashed
 
 
 class Reservoir(NamedTuple):
-    """The rows of highest priority, and the highest priority that was turned away."""
+    """A sample of rows. A row's priority is its weight over a uniform draw.
+
+    Attributes:
+        rows: the rows of highest priority.
+        threshold: the highest priority among the rows that were dropped.
+    """
 
     rows: Rows
     threshold: Array
 
     def sample(self) -> Rows:
-        """The rows, with weights that stand for all that were seen."""
+        """The rows, weighted so that sums over them estimate sums over all that were seen."""
         weights = self.rows.weights
         return self.rows._replace(weights=jnp.where(weights > 0, weights.clip(self.threshold), 0))
 

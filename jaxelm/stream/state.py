@@ -1,11 +1,16 @@
-"""What a stream remembers, and the compiled steps that change it."""
+"""What a stream remembers, and the compiled steps that change it.
+
+A row is *absorbed* when it is folded into a triangular factor (`Moments`). That costs units³
+however few the rows, so small chunks first wait in a buffer, and are absorbed together when full.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxelm.basis.base import STATIC, Basis, count_units, evaluate
 from jaxelm.core.data import Data, Inputs, Rows
@@ -17,20 +22,34 @@ from jaxelm.runtime.chunks import fold_chunks
 from jaxelm.runtime.stages import compiled
 from jaxelm.stream.reservoir import Reservoir
 
-# Rounding grows with the number of additions to one factor: 8,192 of them lose two digits.
-# So each level takes only so many before it is emptied into the next, like the digits of a count.
-_LEVELS = 4
+# Rounding grows with the number of additions to one factor: 8,192 of them lose two digits. So a
+# stream keeps several partial factors. Each takes `_ADDITIONS` additions, and is then added to the
+# next and emptied, as a digit carries in counting.
+_PARTIAL_FACTORS = 4
 _ADDITIONS = 16
+# A classifier keeps this many rows to calibrate its probabilities, which takes one number.
 _SAMPLE_ROWS = 4096
+# The buffer holds at least this many rows, and at least as many as the factor has columns.
 WAITING_ROWS = 256
 
-_Digest = tuple[Moments, Reservoir | None]
+
+class _Absorbed(NamedTuple):
+    """All that is kept of some absorbed rows: their moments, and a classifier's sample of them."""
+
+    moments: Moments
+    reservoir: Reservoir | None
+
+    def join(self, other: Any) -> "_Absorbed":
+        reservoir = self.reservoir and self.reservoir.join(other.reservoir)
+        return _Absorbed(self.moments.join(other.moments), reservoir)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class State(Outcome):
-    """A stream's memory, of fixed size. `weight` and the first four attributes are public.
+    """What a stream remembers of its rows, in arrays of fixed size.
+
+    `status`, `ok`, `skipped`, `basis`, `classes` and `weight` are public. The rest may change.
 
     Attributes:
         status: `OK` until a chunk is left out, and then the reason. `ok` says whether it is `OK`.
@@ -38,12 +57,12 @@ class State(Outcome):
         basis: the stream's basis.
         classes: the number of classes, or `None` for regression.
         output_shape: the shape of one row's prediction.
-        levels: the moments of the absorbed rows, in parts, stacked.
-        additions: how often those were added to.
+        levels: the moments of the absorbed rows, as a stack of partial factors.
+        additions: how many additions the first partial factor has had in all.
         reservoir: a classifier's sample of the absorbed rows.
-        fade: the forgetting that `levels` and `reservoir` are still owed.
-        waiting: rows not yet absorbed. They share one factorisation, so each costs units².
-        memory: how much of each waiting row is remembered.
+        fade: the factor of forgetting that has not yet been applied to `levels` and `reservoir`.
+        waiting: the buffer of rows that are not yet absorbed.
+        memory: the factor of forgetting for each waiting row, or zero for an empty place.
         filled: how many rows are waiting.
     """
 
@@ -62,13 +81,14 @@ class State(Outcome):
     @property
     def weight(self) -> Array:
         """The total weight of the rows that are remembered."""
+        # The first entry of a factor's `tally` is the total weight of its rows.
         absorbed = self.fade * self.levels.tally[..., 0].sum(axis=-1)
         return absorbed + (self.waiting.weights * self.memory).sum(axis=-1)
 
 
 @compiled("inputs", "output_shape", "classes", "dtype")
 def empty(
-    basis: Basis, inputs: int, output_shape: tuple[int, ...], classes: int | None, dtype: Any
+    basis: Basis, inputs: int, output_shape: tuple[int, ...], classes: int | None, dtype: DTypeLike
 ) -> State:
     """The state that has seen no rows."""
     outputs = max(output_shape, default=1)
@@ -78,14 +98,17 @@ def empty(
         return Rows(Inputs(x, x), jnp.zeros((count, outputs), dtype), jnp.zeros(count, dtype))
 
     width = 1 + count_units(basis, rows(1).x) + outputs
-    waiting, zero = rows(max(WAITING_ROWS, width)), jnp.int32(0)
+    waiting = rows(max(WAITING_ROWS, width))
+    zero = jnp.int32(0)
     return State(
         status=jnp.int32(Status.OK.value),
         skipped=zero,
         basis=basis,
         classes=classes,
         output_shape=output_shape,
-        levels=jax.tree.map(lambda part: jnp.stack([part] * _LEVELS), Moments.empty(width, dtype)),
+        levels=jax.tree.map(
+            lambda part: jnp.stack([part] * _PARTIAL_FACTORS), Moments.empty(width, dtype)
+        ),
         additions=zero,
         reservoir=classes and Reservoir(rows(_SAMPLE_ROWS), jnp.zeros((), dtype)),  # type: ignore[arg-type]
         fade=jnp.ones((), dtype),
@@ -96,27 +119,31 @@ def empty(
 
 
 def block_rows(state: State) -> int:
-    """How many rows one factorisation takes in: enough to outweigh the triangle above them."""
+    """How many rows are absorbed at once: enough to outweigh refactoring the triangle."""
     return max(4096, 4 * state.levels.triangle.shape[-1])
 
 
 @compiled()
-def take(state: State, data: Data, forget: Array) -> State:
+def add_chunk(state: State, data: Data, forget: Array) -> State:
     """The state with a chunk added, or flagged if the chunk is bad."""
     dtype = state.fade.dtype
     rows = x, _, weights = data.rows(dtype)
     valid = all_finite(rows) & (weights >= 0).all() & (forget > 0) & (forget <= 1)
+    # A row is forgotten once for each later row that has weight.
     arrivals = jnp.cumsum(weights > 0, dtype=jnp.int32)
-    memory, fade = (forget ** age.astype(dtype) for age in (arrivals[-1] - arrivals, arrivals[-1]))
+    memory = forget ** (arrivals[-1] - arrivals).astype(dtype)
+    fade = forget ** arrivals[-1].astype(dtype)
 
     if len(weights) > len(state.memory):
-        digest = _digest(state, rows, memory)
-        finite = all_finite(digest)
-        state = select(valid & finite, _add(_faded(state, fade), digest), state)
+        # The chunk is larger than the buffer, and is absorbed at once.
+        absorbed = _absorb(state, rows, memory)
+        finite = all_finite(absorbed)
+        state = select(valid & finite, _add(_faded(state, fade), absorbed), state)
     else:
         finite = all_finite(jnp.where(weights[:, None] > 0, evaluate(state.basis, x), 0))
         count = jnp.where(valid & finite, arrivals[-1], 0)
         state = _faded(_make_room(state, count), jnp.where(valid & finite, fade, 1))
+        # Rows that must not enter the buffer get a place beyond its end, and are dropped.
         slots = jnp.where((weights > 0) & (count > 0), state.filled + arrivals - 1, 2**30)
         waiting, memory = jax.tree.map(
             lambda old, new: old.at[slots].set(new, mode="drop"),
@@ -124,13 +151,15 @@ def take(state: State, data: Data, forget: Array) -> State:
             (rows, memory),
         )
         state = replace(state, waiting=waiting, memory=memory, filled=state.filled + count)
-    return _noted(state, first_failure((valid, Status.BAD_INPUT), (finite, Status.NOT_FINITE)))
+    return _with_status(
+        state, first_failure((valid, Status.BAD_INPUT), (finite, Status.NOT_FINITE))
+    )
 
 
 @compiled()
 def all_or_nothing(before: State, after: State) -> State:
     """`after`, unless one of the pieces of a chunk was left out since `before`."""
-    return select(after.skipped == before.skipped, after, _noted(before, after.status))
+    return select(after.skipped == before.skipped, after, _with_status(before, after.status))
 
 
 @compiled()
@@ -138,82 +167,87 @@ def join(a: State, b: State) -> State:
     """The state that has seen both streams. If their bases differ, `b` is left out."""
     pairs = zip(jax.tree.leaves(a.basis), jax.tree.leaves(b.basis), strict=True)
     same = jnp.array([jnp.array_equal(*pair) for pair in pairs], bool).all()
-    # The heavier stream keeps its levels apart, so that many merges round no more than updates.
+    # The heavier stream keeps its partial factors, so many merges round no more than updates.
     heavy, light = select(a.weight >= b.weight, (a, b), (b, a))
     both = _add(heavy, gather(light))
     both = replace(both, status=combine(a.status, b.status), skipped=a.skipped + b.skipped)
-    return select(same, both, _noted(a, jnp.int32(Status.BAD_INPUT.value)))
+    return select(same, both, _with_status(a, jnp.int32(Status.BAD_INPUT.value)))
 
 
-def gather(state: State) -> _Digest:
+def gather(state: State) -> _Absorbed:
     """The moments and the sample of all rows, the waiting ones included."""
-    levels, reservoir = _owed(state)
-    moments, recent = _digest(state, state.waiting, state.memory)
-    moments = lax.scan(lambda total, level: (total.join(level), None), moments, levels)[0]
-    return moments, reservoir and reservoir.join(recent)  # type: ignore[arg-type]
+    partials, reservoir = _after_forgetting(state)
+    moments, recent = _absorb(state, state.waiting, state.memory)
+    moments = lax.scan(lambda total, partial: (total.join(partial), None), moments, partials)[0]
+    return _Absorbed(moments, reservoir and reservoir.join(recent))  # type: ignore[arg-type]
 
 
-def _noted(state: State, status: Array) -> State:
+def _with_status(state: State, status: Array) -> State:
+    """The state with a chunk's status recorded, and the chunk counted if it was left out."""
     skipped = state.skipped + (status != Status.OK.value).astype(jnp.int32)
     return replace(state, status=combine(state.status, status), skipped=skipped)
 
 
 def _faded(state: State, factor: Array) -> State:
+    """The state with the weight of every row multiplied by `factor`."""
     return replace(state, fade=factor * state.fade, memory=factor * state.memory)
 
 
-def _owed(state: State) -> _Digest:
+def _after_forgetting(state: State) -> tuple[Moments, Reservoir | None]:
+    """The partial factors and the sample, with `state.fade` applied to them."""
     return state.levels.faded(state.fade), state.reservoir and state.reservoir.faded(state.fade)
 
 
 def _make_room(state: State, count: Array) -> State:
+    """Absorbs the waiting rows, if the buffer has no room for `count` more."""
+
     def flushed(state: State) -> State:
-        cleared = jax.tree.map(jnp.zeros_like, (state.memory, state.filled))
-        state = _add(state, _digest(state, state.waiting, state.memory))
-        return replace(state, memory=cleared[0], filled=cleared[1])
+        state = _add(state, _absorb(state, state.waiting, state.memory))
+        return replace(state, memory=jnp.zeros_like(state.memory), filled=0 * state.filled)
 
     full = any_in_batch(state.filled + count > len(state.memory))
     return lax.cond(full, flushed, lambda same: same, state)
 
 
-def _digest(state: State, rows: Rows, memory: Array) -> _Digest:
-    def absorb(total: _Digest, chunk: Any, weights: Array) -> _Digest:
-        x, targets, memory = chunk
+def _absorb(state: State, rows: Rows, memory: Array) -> _Absorbed:
+    """What is kept of these rows alone, with their weights multiplied by `memory`."""
+
+    def step(total: _Absorbed, chunk: Any, weights: Array) -> _Absorbed:
+        (x, targets, memory), (moments, reservoir) = chunk, total
         columns = jnp.concatenate([evaluate(state.basis, x).T, targets.T])
         offered = Reservoir(Rows(x, targets, weights * memory), jnp.zeros_like(state.fade))
-        return total[0].absorb(columns, weights, memory), total[1] and total[1].join(offered)
+        moments = moments.absorb(columns, weights, memory)
+        return _Absorbed(moments, reservoir and reservoir.join(offered))
 
-    start = jax.tree.map(jnp.zeros_like, (_level(state.levels, 0), state.reservoir))
+    start = jax.tree.map(jnp.zeros_like, _Absorbed(_partial(state.levels, 0), state.reservoir))
     parts = rows.x, rows.targets, memory
-    return fold_chunks(absorb, start, parts, rows.weights, block_rows(state), _join_digests)
+    return fold_chunks(step, start, parts, rows.weights, block_rows(state), _Absorbed.join)
 
 
-def _join_digests(a: Any, b: Any) -> _Digest:
-    return a[0].join(b[0]), a[1] and a[1].join(b[1])
+def _add(state: State, absorbed: _Absorbed) -> State:
+    """Adds to the first partial factor, and carries each that is full into the next."""
+    partials, reservoir = _after_forgetting(state)
+    first, reservoir = _Absorbed(_partial(partials, 0), reservoir).join(absorbed)
+    partials = _with_partial(partials, 0, first)
+    additions = state.additions + 1
 
-
-def _add(state: State, digest: _Digest) -> State:
-    levels, reservoir = _owed(state)
-    lowest, reservoir = _join_digests((_level(levels, 0), reservoir), digest)
-    levels, additions = _with_level(levels, 0, lowest), state.additions + 1
-
-    def carry(index: Array, levels: Moments) -> Moments:
-        def carried(levels: Moments) -> Moments:
-            low = _level(levels, index - 1)
-            levels = _with_level(levels, index, _level(levels, index).join(low))
-            return _with_level(levels, index - 1, jax.tree.map(jnp.zeros_like, low))
+    def carry(index: Array, partials: Moments) -> Moments:
+        def carried(partials: Moments) -> Moments:
+            full = _partial(partials, index - 1)
+            partials = _with_partial(partials, index, _partial(partials, index).join(full))
+            return _with_partial(partials, index - 1, jax.tree.map(jnp.zeros_like, full))
 
         due = any_in_batch(additions % _ADDITIONS**index == 0)
-        return lax.cond(due, carried, lambda same: same, levels)
+        return lax.cond(due, carried, lambda same: same, partials)
 
-    levels = lax.fori_loop(1, len(levels.tally), carry, levels)
+    partials = lax.fori_loop(1, len(partials.triangle), carry, partials)
     fade = jnp.ones_like(state.fade)
-    return replace(state, levels=levels, additions=additions, reservoir=reservoir, fade=fade)
+    return replace(state, levels=partials, additions=additions, reservoir=reservoir, fade=fade)
 
 
-def _level(levels: Moments, index: Any) -> Moments:
-    return jax.tree.map(lambda part: part[index], levels)
+def _partial(partials: Moments, index: ArrayLike) -> Moments:
+    return jax.tree.map(lambda part: part[index], partials)
 
 
-def _with_level(levels: Moments, index: Any, level: Moments) -> Moments:
-    return jax.tree.map(lambda part, new: part.at[index].set(new), levels, level)
+def _with_partial(partials: Moments, index: ArrayLike, partial: Moments) -> Moments:
+    return jax.tree.map(lambda part, new: part.at[index].set(new), partials, partial)

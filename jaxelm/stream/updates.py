@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from tqdm import tqdm
 
 from jaxelm.basis.base import Basis, count_units
@@ -16,6 +17,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import combine
 from jaxelm.core.trees import cast, float_type
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.solver import for_each_output
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model
@@ -28,20 +30,41 @@ from jaxelm.runtime.stages import compiled, is_plain, lenient
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
 
+# `fit` reads arrays in slices of about this size, which bounds its memory.
 _BATCH_BYTES = 2**24
-# The units × units arrays in memory at once, during an update or a solve.
+# An allowance for how many units × units arrays an update or a solve holds at once.
 _SQUARES_HELD = 24
 
 
 def init(
-    basis: Basis, x: Any, y: Any, *, classes: int | None = None, max_bytes: int = checks.MAX_BYTES
+    basis: Basis,
+    x: Table,
+    y: Table,
+    *,
+    classes: int | None = None,
+    max_bytes: int = checks.MAX_BYTES,
 ) -> State:
-    """An empty stream. `x` and `y` lend it their shapes and precision, and are not absorbed.
+    """Starts a stream that has seen no rows.
 
-    `classes` and `max_bytes` are as in `jaxelm.fit`.
+    Args:
+        basis: the stream's basis, built on a sample that covers the range of the inputs.
+        x: any number of example rows, `(rows, inputs)` or `(rows,)`. Only their shape and
+            precision are used: pass them to `update` as well if they should count.
+        y: their targets, `(rows,)` or `(rows, outputs)`, or their labels.
+        classes: the number of classes, or `None` for regression.
+        max_bytes: a stream that needs more memory than this is refused.
+
+    Returns:
+        A `State`, for `update`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> state = je.stream.init(je.basis.linear(x, standardize=False), x, x)
+        >>> print(state.weight)
+        0.0
     """
-    x, y = checks.as_array("x", x), checks.as_array("y", y)
-    x, y = (np.zeros((0, *part.shape[1:])[: part.ndim], part.dtype) for part in (x, y))
+    examples = checks.as_array("x", x), checks.as_array("y", y)
+    x, y = (np.zeros((0, *part.shape[1:])[: part.ndim], part.dtype) for part in examples)
     data = as_data(x, y, classes=classes, allow_empty=True)
     basis = captured(basis, data.x)
     units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
@@ -51,26 +74,37 @@ def init(
 
 
 @lenient
-def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1.0) -> State:
-    """The stream after a chunk of any number of rows. Each costs units², on average.
+def update(
+    state: State, x: Table, y: Table, *, weights: Numbers | None = None, forget: ArrayLike = 1.0
+) -> State:
+    """Adds a chunk of any number of rows to a stream. Each row costs units², on average.
 
     A chunk with NaN, a negative weight or a bad label raises `ValueError`. Under a transform, or
     if the basis overflows on it, it is left out whole and `state.ok` turns false.
 
     Args:
-        state: from `init`, `update` or `merge`.
+        state: the stream so far, from `init`, `update` or `merge`.
         x: `(rows, inputs)`, or `(rows,)` for one input.
-        y: values or labels, in the form that `init` saw.
+        y: targets or labels, in the form that `init` saw.
         weights: `(rows,)`. Rows of weight zero change nothing, so they can pad a chunk.
         forget: above 0 and up to 1. Each row multiplies the weights of all earlier rows by it,
             however the rows are cut into chunks.
+
+    Returns:
+        A new `State` of the same shapes. The one passed in is unchanged.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> state = je.stream.init(je.basis.linear(x, standardize=False), x, x)
+        >>> print(je.stream.update(state, x, 2 * x).weight)
+        5.0
     """
     _check_state(state)
     data = as_data(x, y, weights, state.classes, allow_empty=True)
     inputs = state.waiting.x.value.shape[1]
     if (data.x.value.shape[1], data.output_shape) != (inputs, state.output_shape):
         raise ValueError(
-            f"x has shape {np.shape(x)} and y has {data.y.shape}; expected rows of {inputs} "
+            f"x has shape {data.x.value.shape} and y has {data.y.shape}; expected rows of {inputs} "
             f"inputs with predictions of shape {state.output_shape}, as stream.init saw."
         )
     warn_if_detail_is_lost(state.basis, data.x)
@@ -79,21 +113,38 @@ def update(state: State, x: Any, y: Any, *, weights: Any = None, forget: Any = 1
     if len(data.y) == 0:
         return state
     rows, weights, forget = _in_one_form(data, forget, state.fade.dtype)
+    # The chunk is cut and padded to pieces of these few sizes, so that few programs are compiled.
     sizes = 1, 16, stream_state.WAITING_ROWS, stream_state.block_rows(state)
     after, pieces = state, 0
-    for (inputs, targets), own in padded_pieces(rows, weights, sizes):
+    for (inputs, targets), piece_weights in padded_pieces(rows, weights, sizes):
         # Waiting for the piece before keeps the queue short, so that Ctrl-C ends the work.
         after = jax.block_until_ready(after)
-        after = stream_state.take(after, Data(inputs, targets, own, data.classes), forget)
+        after = stream_state.add_chunk(
+            after, Data(inputs, targets, piece_weights, data.classes), forget
+        )
         pieces += 1
     return after if pieces == 1 else stream_state.all_or_nothing(state, after)
 
 
 def merge(a: State, b: State) -> State:
-    """The stream that has seen the rows of both, each with the weight that it has now.
+    """Joins two streams, as if one had seen the rows of both with their present weights.
 
     They must have the same basis. Under a transform, a `b` with other numbers in its basis is left
     out and flagged.
+
+    Args:
+        a: one stream.
+        b: another, with the same basis, precision and form of `y`.
+
+    Returns:
+        A `State` with the shapes of `a`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> state = je.stream.init(je.basis.linear(x, standardize=False), x, x)
+        >>> state = je.stream.update(state, x, 2 * x)
+        >>> print(je.stream.merge(state, state).weight)
+        10.0
     """
     _check_state(a)
     _check_state(b)
@@ -110,11 +161,31 @@ def merge(a: State, b: State) -> State:
 
 
 def solve(
-    state: State, *, alpha: Any = None, intercept: bool = True, penalty_weights: Any = None
+    state: State,
+    *,
+    alpha: Numbers | None = None,
+    intercept: bool = True,
+    penalty_weights: Numbers | None = None,
 ) -> tuple[Model, FitInfo]:
-    """What `jaxelm.fit` gives on the rows so far, with the same options. The stream can go on.
+    """Fits a model to a stream's rows so far, as `jaxelm.fit` would. The stream can go on.
 
     If a chunk was left out, the model fits the other rows and `info.status` says why.
+
+    Args:
+        state: a stream that has seen some rows.
+        alpha: the penalty, or one for each output. `None` chooses it, as in `jaxelm.fit`.
+        intercept: whether to fit an intercept, which is never penalised.
+        penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
+
+    Returns:
+        `(model, info)`, with a `FitInfo`. `model.coef` is `(units,)` or `(units, outputs)`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> state = je.stream.init(je.basis.linear(x, standardize=False), x, x)
+        >>> model, info = je.stream.solve(je.stream.update(state, x, 2 * x), alpha=0.0)
+        >>> print(np.round(model.coef, 2), info.ok)
+        [2.] True
     """
     penalty = _check_solvable(state, alpha, penalty_weights, _check_state(state).output_shape)
     return _solve(state, penalty, checks.flag("intercept", intercept))[:2]
@@ -123,12 +194,31 @@ def solve(
 def posterior(
     state: State,
     *,
-    alpha: Any = None,
-    noise: Any = None,
+    alpha: Numbers | None = None,
+    noise: Numbers | None = None,
     intercept: bool = True,
-    penalty_weights: Any = None,
+    penalty_weights: Numbers | None = None,
 ) -> tuple[Posterior, FitInfo]:
-    """What `jaxelm.fit_posterior` gives on the rows so far, with the same options."""
+    """Fits a posterior to a regression stream's rows so far, as `jaxelm.fit_posterior` would.
+
+    Args:
+        state: a stream that has seen some rows, and was started without `classes`.
+        alpha: the penalty, one number. `None` chooses it, as in `jaxelm.fit_posterior`.
+        noise: the standard deviation of the noise, or one for each output. `None` estimates it.
+        intercept: whether to fit an intercept, which is never penalised.
+        penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
+
+    Returns:
+        `(posterior, info)`: a `Posterior` for `predict_std` and `observe`, and a `FitInfo`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> state = je.stream.init(je.basis.linear(x, standardize=False), x, x)
+        >>> state = je.stream.update(state, x, 2 * x)
+        >>> posterior, info = je.stream.posterior(state, alpha=0.0, noise=0.1)
+        >>> je.predict_std(posterior, x).shape
+        (5,)
+    """
     if _check_state(state).classes is not None:
         raise ValueError("state is a classifier's stream; expected one begun without classes.")
     penalty = _check_solvable(state, alpha, penalty_weights, ())
@@ -141,32 +231,48 @@ def posterior(
 def fit(
     basis: Basis,
     x: Any,
-    y: Any = None,
+    y: Table | None = None,
     *,
-    alpha: Any = None,
-    weights: Any = None,
+    alpha: Numbers | None = None,
+    weights: Numbers | None = None,
     intercept: bool = True,
     classes: int | None = None,
-    penalty_weights: Any = None,
-    forget: Any = 1.0,
+    penalty_weights: Numbers | None = None,
+    forget: ArrayLike = 1.0,
     progress: bool = False,
     state: State | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, FitInfo]:
-    """`jaxelm.fit` in one pass over data that need not fit in memory.
+    """Fits as `jaxelm.fit` does, in one pass over data that need not fit in memory.
+
+    An exception that stops the pass, from a bad batch, the source or Ctrl-C, has two attributes
+    for resuming. `state` is the stream so far, or `None`, and `rows` says how many of this call's
+    rows it holds.
 
     Args:
-        basis: from `jaxelm.basis`, built on a sample of the rows.
+        basis: any basis, built on a sample that covers the range of the inputs.
         x: an array that is read slice by slice, such as `np.load(path, mmap_mode="r")`. Without
             `y`, an iterable of `(x, y)` or `(x, y, weights)` batches.
         y: the targets or labels of such an array.
-        forget: as in `update`.
+        alpha: the penalty, or one for each output. `None` chooses it, as in `jaxelm.fit`.
+        weights: `(rows,)` weights for such an array.
+        intercept: whether to fit an intercept, which is never penalised.
+        classes: the number of classes, or `None` for regression.
+        penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
+        forget: each row multiplies the weights of all earlier rows by this, as in `update`.
         progress: whether to count the rows in a progress bar.
         state: a stream to go on from.
+        max_bytes: a stream that needs more memory than this is refused.
 
-    The other arguments are those of `jaxelm.fit`. Whatever stops the pass, be it a bad batch, the
-    source or Ctrl-C, has the attributes `state` and `rows`: the stream so far, or `None`, and how
-    many of this call's rows it holds.
+    Returns:
+        `(model, info)`, with a `FitInfo`. `model.coef` is `(units,)` or `(units, outputs)`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> batches = [(x, 2 * x), (x + 2, 2 * x + 4)]
+        >>> model, info = je.stream.fit(je.basis.linear(x, standardize=False), batches, alpha=0.0)
+        >>> print(np.round(model.coef, 2), info.ok)
+        [2.] True
     """
     if y is None and (weights is not None or hasattr(x, "shape")):
         raise TypeError("y is missing; expected arrays x and y, or batches of (x, y[, weights]).")
@@ -254,6 +360,7 @@ def _in_one_form(data: Data, forget: Any, dtype: Any) -> Any:
 
 
 def _slices(x: Any, y: Any, weights: Any) -> Iterator[tuple[Any, ...]]:
+    """Batches of the arrays, which are read only as each is needed."""
     arrays = [x, y] if weights is None else [x, y, weights]
     if len({len(array) for array in arrays}) > 1:
         lengths = ", ".join(str(len(array)) for array in arrays)

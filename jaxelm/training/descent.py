@@ -11,15 +11,20 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxelm.core.trees import all_finite
+from jaxelm.core.typing import PyTree
 from jaxelm.runtime.loops import Progress, iterate
 from jaxelm.runtime.stages import compiled, when
-from jaxelm.training.optimizers import Optimizer, build_optimizer, explained
+from jaxelm.training.optimizers import Optimizer, build_optimizer, explain_failures
 
-# A run has diverged if its loss ends this many times above its start. Optimisers jitter around an
-# exact fit, so a loss below half that of a constant prediction is never taken for divergence.
-_FAR_ABOVE, _HARMLESS_LOSS = 10, 0.5
+# A run has diverged if its loss ends this many times above its start. The figure is a judgement:
+# noisy batches should not reach it.
+_FAR_ABOVE = 10
+# Optimisers jitter around an exact fit, whose loss may then grow by any factor. So a loss below
+# this share of a constant prediction's is never taken for divergence.
+_HARMLESS_LOSS = 0.5
 
 
 class Point(NamedTuple):
@@ -33,8 +38,8 @@ class Point(NamedTuple):
     """
 
     loss: Array
-    gradient: Any
-    answer: Any
+    gradient: PyTree
+    answer: PyTree
     score: Array | None = None
 
 
@@ -46,9 +51,19 @@ class OptState(NamedTuple):
 
 
 class Descent(NamedTuple):
-    """The outcome of `descend`. The curves hold the value before each step."""
+    """The outcome of `descend`.
 
-    answer: Any
+    Attributes:
+        answer: that of the chosen `Point`.
+        loss: that point's loss.
+        losses: `(steps,)`, the loss before each step.
+        scores: `(steps,)`, the validation loss before each step, if there is one.
+        steps: how many steps were taken.
+        diverged: whether the run diverged.
+        state: where to resume.
+    """
+
+    answer: PyTree
     loss: Array
     losses: Array
     scores: Array | None
@@ -59,7 +74,7 @@ class Descent(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Setting:
+class _Setup:
     """What stays the same in all steps of a run."""
 
     objective: Callable[[Any, Array], Point]
@@ -71,7 +86,7 @@ class _Setting:
 class _Run(NamedTuple):
     """A run between two steps: the point that it has just evaluated, and the best one so far."""
 
-    params: Any
+    params: PyTree
     state: OptState
     last_step: Array
     latest: Point
@@ -81,111 +96,118 @@ class _Run(NamedTuple):
 
     @property
     def record(self) -> tuple[Array, Array | None]:
+        """What `iterate` collects after each step."""
         return self.latest.loss, self.latest.score
 
 
 def descend(
     objective: Callable[[Any, Array], Point],
-    params: Any,
+    params: PyTree,
     optimizer: Optimizer,
     steps: int,
     *,
-    learning_rate: Any = None,
+    learning_rate: ArrayLike | None = None,
     state: OptState | None = None,
-    patience: Any = None,
+    patience: ArrayLike | None = None,
     confirm: Callable[[Any], Array] | None = None,
     keep_best: bool = False,
     progress: Progress = None,
 ) -> Descent:
-    """Takes `steps` steps, and answers with the last point; with the best, if there are scores.
+    """Minimises `objective`, and returns the last point, or the best if there are scores.
 
-    A run has diverged if its loss is no longer finite, or is not `sound`. It then answers with
-    the best point too.
+    A run has diverged if its loss is not finite, or has not `ended_well`. The best point is
+    returned then too.
 
     Args:
-        objective: maps the parameters and the step's number to a `Point`. In a plain call it is
-            a `Partial` of a module's function, so that it is compiled once.
+        objective: maps the parameters and the step's number to a `Point`. Pass a `Partial` of a
+            function at the top of a module, so that it is compiled only once.
         params: where to start.
-        optimizer: as `check_optimizer` admits it, with `learning_rate`.
+        optimizer: an optax optimiser, or a function that builds one from `learning_rate`.
         steps: how many steps to take.
-        state: of an earlier run, to continue.
-        patience: stop after this many steps without a better point. The curves then stay level.
-        confirm: says if the last answer is sound after all, where the loss is only an estimate.
-        keep_best: answer with the best point in any case.
-        progress: a plain call tells it of the steps taken.
+        learning_rate: for an `optimizer` that is a function.
+        state: the state of an earlier run, to continue it.
+        patience: stop after this many steps without a better point. The curves of losses then
+            repeat their last value.
+        confirm: where the loss is only a batch's, this is given the last answer of a run that
+            seems to have diverged, and says whether it ended well after all.
+        keep_best: return the best point in any case.
+        progress: is told of the steps taken, unless the call is under a transform.
     """
     objective = objective if isinstance(objective, Partial) else Partial(objective)
-    setting = _Setting(objective, optimizer, learning_rate, patience)
-    run = _init(setting, params, state, steps)
+    setup = _Setup(objective, optimizer, learning_rate, patience)
+    run = _init(setup, params, state, steps)
     # One step more evaluates the last point, without a second copy of the objective to compile.
-    run, curves = iterate(Partial(_step, setting), run, steps + 1, patience is not None, progress)
+    run, curves = iterate(Partial(_step, setup), run, steps + 1, patience is not None, progress)
 
-    good, doubtful = _check_divergence(run.latest, curves[0][0])
+    losses, scores = curves
+    good, doubtful = _check_divergence(run.latest, losses[0])
     if confirm is not None:
         good = when(doubtful, lambda: confirm(run.latest.answer), good)
-    answer, loss, taken, diverged = _finish(run, steps, good, keep_best or curves[1] is not None)
+    answer, loss, taken, diverged = _finish(run, steps, good, keep_best or scores is not None)
     losses, scores = jax.tree.map(lambda curve: curve[:-1], curves)
     return Descent(answer, loss, losses, scores, taken, diverged, run.state)
 
 
-def sound(last: Array, first: Array) -> Array:
+def ended_well(last: Array, first: Array) -> Array:
     """Whether a loss has ended at most ten times its start, or well below a constant's."""
     return last <= jnp.maximum(_FAR_ABOVE * first, _HARMLESS_LOSS)
 
 
 @jax.jit
-def _evaluate(objective: Any, params: Any, step: Array) -> Point:
+def _evaluate(objective: Any, params: PyTree, step: Array) -> Point:
     return objective(params, step)
 
 
 @compiled(cold=True)
-def _init(setting: _Setting, params: Any, given: OptState | None, steps: int) -> _Run:
+def _init(setup: _Setup, params: PyTree, given: OptState | None, steps: int) -> _Run:
     """A run that has not yet evaluated its parameters."""
-    optimizer = build_optimizer(setting.optimizer, setting.learning_rate)
-    with explained():
+    optimizer = build_optimizer(setup.optimizer, setup.learning_rate)
+    with explain_failures():
         state = OptState(jnp.int32(0), optimizer.init(params))
     if given is not None and _layout(given) != _layout(state):
         raise ValueError(
             "opt_state does not fit this optimiser and these parameters; expected info.opt_state "
             "from a run with the same optimiser, shapes and frozen parts."
         )
-    # Naming each type leaves none of them weak, so that all segments share one program.
+    # Explicit dtypes leave no leaf weakly typed, so a resumed run compiles nothing new.
     state = jax.tree.map(jnp.asarray, state)
     state = jax.tree.map(
         lambda a, new: jnp.asarray(a, new.dtype).reshape(new.shape), given or state, state
     )
-    shapes = _evaluate.eval_shape(setting.objective, params, state.step)._replace(gradient=None)
+    shapes = _evaluate.eval_shape(setup.objective, params, state.step)._replace(gradient=None)
     blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    worst = jax.tree.map(lambda zero: zero + np.inf, (blank.loss, blank.score))
-    blank = blank._replace(loss=worst[0], score=worst[1])
+    # An infinite loss makes the first real point the best so far.
+    loss, score = jax.tree.map(lambda zero: zero + np.inf, (blank.loss, blank.score))
+    blank = blank._replace(loss=loss, score=score)
     return _Run(params, state, state.step + steps, blank, blank, state.step, jnp.bool_(True))
 
 
-def _step(setting: _Setting, run: _Run) -> _Run:
+def _step(setup: _Setup, run: _Run) -> _Run:
     """Evaluates the parameters, and moves them unless the run ends here."""
-    objective, patience = setting.objective, setting.patience
+    objective, patience = setup.objective, setup.patience
     step, params = run.state.step, run.params
-    if averaged := _schedule_free(run.state.optimizer):
+    # A schedule-free optimiser steps at one point, but its result is an average of its own.
+    if averaged := _schedule_free_state(run.state.optimizer):
         averaged = optax.contrib.schedule_free_eval_params(averaged, params)
         params = _pick(step == run.last_step, averaged, params)
     point = _evaluate(objective, params, step)
     gradient, point = point.gradient, point._replace(gradient=None)
-    better = (_merit(point) < _merit(run.best)) & jnp.isfinite(point.loss)
+    better = (_criterion(point) < _criterion(run.best)) & jnp.isfinite(point.loss)
     best, best_step = _pick(better, (point, step), (run.best, run.best_step))
     running = (step < run.last_step) & (True if patience is None else step - best_step < patience)
 
     def move() -> tuple[Any, OptState]:
-        built = build_optimizer(setting.optimizer, setting.learning_rate)
+        built = build_optimizer(setup.optimizer, setup.learning_rate)
         built = optax.with_extra_args_support(built)
-        calm = _calm_near_zero(gradient, step)
-        extra = {"value": point.loss, "grad": calm, "value_fn": _for_line_search(objective, step)}
-        with explained():
-            updates, inner = built.update(calm, run.state.optimizer, params, **extra)
+        grad = _without_rounding_noise(gradient, step)
+        extra = {"value": point.loss, "grad": grad, "value_fn": _for_line_search(objective, step)}
+        with explain_failures():
+            updates, inner = built.update(grad, run.state.optimizer, params, **extra)
         moved = optax.apply_updates(params, updates), inner
-        # Some optimisers divide by the size of the gradients so far. They skip one that is zero.
-        skip = (ravel_pytree(calm)[0] == 0).all() & ~all_finite(moved)
-        moved = _pick(skip, (params, run.state.optimizer), moved)
-        return moved[0], OptState(step + 1, moved[1])
+        # Some optimisers divide by the size of the gradients so far, and give NaN if that is zero.
+        skip = (ravel_pytree(grad)[0] == 0).all() & ~all_finite(moved)
+        new_params, inner = _pick(skip, (params, run.state.optimizer), moved)
+        return new_params, OptState(step + 1, inner)
 
     params, state = lax.cond(running, move, lambda: (params, run.state))
     return _Run(params, state, run.last_step, point, best, best_step, running)
@@ -195,17 +217,18 @@ def _step(setting: _Setting, run: _Run) -> _Run:
 def _check_divergence(last: Point, first: Array) -> tuple[Array, Array]:
     """Whether the run ended well, and whether only the size of its loss speaks against that."""
     finite = all_finite((last.loss, last.answer))
-    return finite & sound(last.loss, first), finite & ~sound(last.loss, first)
+    return finite & ended_well(last.loss, first), finite & ~ended_well(last.loss, first)
 
 
 @compiled("wants_best", cold=True)
 def _finish(run: _Run, steps: int, good: Array, wants_best: bool) -> tuple[Any, ...]:
+    """The chosen point's answer and loss, the steps taken, and whether the run diverged."""
     chosen = _pick((~good | wants_best) & jnp.isfinite(run.best.loss), run.best, run.latest)
     return chosen.answer, chosen.loss, run.state.step - run.last_step + steps, ~good
 
 
 def _pick(flag: Array, chosen: Any, otherwise: Any) -> Any:
-    """One branch compiles sooner than a `where` for each leaf."""
+    """Like `trees.select`, but as one branch, which compiles sooner than a `where` per leaf."""
     return lax.cond(flag, lambda: chosen, lambda: otherwise)
 
 
@@ -213,34 +236,37 @@ def _layout(tree: Any) -> Any:
     return jax.tree.structure(tree), [jnp.shape(leaf) or (1,) for leaf in jax.tree.leaves(tree)]
 
 
-def _merit(point: Point) -> Array:
+def _criterion(point: Point) -> Array:
+    """The number by which the best point is chosen."""
     return point.loss if point.score is None else point.score
 
 
-def _schedule_free(state: Any) -> Any:
-    """The part of a state that holds other parameters to evaluate than to train, if any."""
+def _schedule_free_state(state: Any) -> Any:
+    """The state of a schedule-free optimiser within `state`, or `None`."""
     kind = optax.contrib.ScheduleFreeState
     parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
     return next((part for part in parts if isinstance(part, kind)), None)
 
 
-def _calm_near_zero(gradient: Any, step: Array) -> Any:
+def _without_rounding_noise(gradient: PyTree, step: Array) -> Any:
     """Keeps an optimiser that divides by the gradient's size from magnifying rounding."""
 
-    def calm(part: Array) -> Array:
+    def clean(part: Array) -> Array:
         limits = jnp.finfo(part.dtype)
         # At a solved readout the gradient is noise, and Adam's first step would follow its sign.
+        # The loss is about 1, so a hundred times epsilon is a generous bound on that noise.
         part = jnp.where((step == 0) & (jnp.abs(part) < 100 * limits.eps), 0, part)
-        # The root of a vanishing square has no derivative to pass back.
+        # Adam takes the root of the squared gradient, whose derivative overflows as the square
+        # nears underflow. The power is a little under a half, to stop short of that.
         return jnp.where(jnp.abs(part) < limits.tiny**0.4, lax.stop_gradient(part), part)
 
-    return jax.tree.map(calm, gradient)
+    return jax.tree.map(clean, gradient)
 
 
 def _for_line_search(objective: Any, step: Array) -> Callable[..., Array]:
     """The loss as a function whose derivative is the gradient that the objective reports."""
 
-    def value(params: Any) -> Array:
+    def value(params: PyTree) -> Array:
         fixed = lax.stop_gradient(params)
         point = _evaluate(objective, fixed, step)
         return point.loss + optax.tree.vdot(point.gradient, optax.tree.sub(params, fixed))

@@ -1,4 +1,4 @@
-"""Other coordinates that parts of a basis take on while they are trained."""
+"""Reparametrisations of a basis, which exist only while it is trained."""
 
 import abc
 from dataclasses import dataclass, replace
@@ -8,19 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.basis.base import Basis, evaluate
+from jaxelm.basis.base import Basis, PreciseBasis, evaluate
 from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.data import Inputs
 from jaxelm.geometry.distances import rough_distances, rough_gaussian_sums
 from jaxelm.geometry.kernels import apply_kernel, profile
 
-# Centres that move more slowly than widths stay spread over the rows.
+# With pooled widths, centres move at this fraction of the learning rate, which keeps them spread
+# over the rows. The figure came in with the defaults of `fit_rbf`.
 _CENTER_PACE = 0.4
 
 
 @dataclass(frozen=True)
-class Form(Basis):
+class Form(PreciseBasis):
     """A basis as its `start` and the `changes` to it, which are what training moves."""
 
     start: Any
@@ -29,9 +30,6 @@ class Form(Basis):
     @abc.abstractmethod
     def current(self) -> Basis:
         """The basis with the changes made."""
-
-    def __call__(self, x: Array) -> Array:
-        return self._evaluate(Inputs(x))
 
     def _evaluate(self, x: Inputs) -> Array:
         return evaluate(self.current(), x)
@@ -45,7 +43,7 @@ class Form(Basis):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Thawed(Form):
+class MovingNeurons(Form):
     """A hidden layer whose weights move."""
 
     def current(self) -> Neurons:
@@ -55,8 +53,12 @@ class Thawed(Form):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Pooled(Form):
-    """Radial units whose log widths change by a sum of terms: by input, by unit and by both."""
+class PooledWidths(Form):
+    """Radial units that learn their widths together.
+
+    The change to a log width is the sum of three terms: one for its input, which all units share;
+    one for its unit; and one for that input of that unit. Training penalises the last two.
+    """
 
     def current(self) -> Radial:
         centers = self.start.locations + _CENTER_PACE * self.changes["centers"]
@@ -78,35 +80,37 @@ class Pooled(Form):
 
 
 def reformed(basis: Basis, pool: bool, thaw: bool) -> Basis:
-    """The basis with its radial units `Pooled`, and its hidden layers `Thawed`, as asked."""
+    """The basis, with `PooledWidths` if `pool` is true, and `MovingNeurons` if `thaw` is."""
 
     def reform(part: Any) -> Any:
         if pool and isinstance(part, Radial):
             zero = jnp.zeros_like(part.log_widths)
             widths = zero[:1], zero[:, :1], zero
-            return Pooled(part, {"centers": jnp.zeros_like(part.locations), "widths": widths})
+            return PooledWidths(part, {"centers": jnp.zeros_like(part.locations), "widths": widths})
         if thaw and isinstance(part, Neurons):
-            return Thawed(part, {"neurons": (jnp.zeros_like(part.w), jnp.zeros_like(part.b))})
+            return MovingNeurons(
+                part, {"neurons": (jnp.zeros_like(part.w), jnp.zeros_like(part.b))}
+            )
         return part
 
     return jax.tree.map(reform, basis, is_leaf=lambda part: isinstance(part, Radial | Neurons))
 
 
 def has_neurons(basis: Basis) -> bool:
-    """Whether there is a hidden layer to thaw."""
+    """Whether there is a hidden layer whose weights could move."""
     parts = jax.tree.leaves(basis, lambda part: isinstance(part, Neurons))
     return any(isinstance(part, Neurons) for part in parts)
 
 
 def settled(basis: Basis) -> Basis:
-    """The inverse of `reformed`."""
+    """The inverse of `reformed`: an ordinary basis again, with the changes made."""
     return jax.tree.map(lambda p: p.current() if _is_form(p) else p, basis, is_leaf=_is_form)
 
 
 def unshared_squares(basis: Basis) -> Any:
     """The sum of the squared changes to log widths that belong to single units."""
-    pooled = [part for part in jax.tree.leaves(basis, _is_form) if isinstance(part, Pooled)]
-    return sum((own**2).sum() for part in pooled for own in part.changes["widths"][1:])
+    pooled = [part for part in jax.tree.leaves(basis, _is_form) if isinstance(part, PooledWidths)]
+    return sum((term**2).sum() for part in pooled for term in part.changes["widths"][1:])
 
 
 def _is_form(part: Any) -> bool:

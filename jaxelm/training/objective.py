@@ -8,33 +8,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxelm.basis.base import count_units
 from jaxelm.basis.combined import captured
 from jaxelm.core.data import Data, Inputs, Rows, as_data
 from jaxelm.core.trees import cast, float_type
+from jaxelm.core.typing import Numbers, PyTree, Table
 from jaxelm.geometry.scaling import row_shares
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model, encoded_for_training, outputs
 from jaxelm.readout.least_squares import check_penalty, valid_penalty
-from jaxelm.runtime.chunks import chunk_rows, sum_chunks, take_rows
+from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 from jaxelm.runtime.stages import compiled
 
-# From a batch's outputs and targets to a value for each row.
+# A function of a batch's outputs and targets, which gives a value for each row.
 Loss = Callable[[Array, Array], Array]
 
 
 def loss(
     model: Model,
-    x: Any,
-    y: Any,
+    x: Table,
+    y: Table,
     *,
-    alpha: Any = 0.0,
-    weights: Any = None,
-    penalty_weights: Any = None,
+    alpha: Numbers = 0.0,
+    weights: Numbers | None = None,
+    penalty_weights: Numbers | None = None,
     loss: Loss | None = None,
 ) -> Array:
-    """`(Σ weight·error + alpha·‖coef‖²) / Σ weight`, which `train` minimises.
+    """Computes the loss that `train` minimises.
+
+    It is `(Σ weight·error + alpha·‖coef‖²) / Σ weight`.
 
     For regression a row's error is its squared error, summed over the outputs, so `fit`'s readout
     at the same `alpha` is a stationary point. For a classifier it is the cross-entropy of
@@ -43,13 +47,22 @@ def loss(
     Args:
         model: the model to judge.
         x: `(rows, inputs)` or `(rows,)`.
-        y: values in the form of the model's predictions, or labels.
+        y: targets in the shape of the model's predictions, or `(rows,)` labels.
         alpha: the penalty, or one for each output.
-        weights: one per row.
-        penalty_weights: multiplies `alpha` for each unit.
+        weights: `(rows,)` weights. `None` is all ones.
+        penalty_weights: `(units,)` factors on the penalty.
         loss: another error, such as `optax.huber_loss`. `loss(outputs, y)` gives a value for each
             row, or for each of its outputs. It sees predictions and targets in the caller's
             units, or a classifier's logits and integer labels.
+
+    Returns:
+        The loss, one number.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> model = je.Model(je.basis.linear(x, standardize=False), np.ones(1), np.zeros(()))
+        >>> print(np.round(je.loss(model, x, x + 2), 2))
+        4.0
     """
     model, data = as_model_data(model, x, y, weights)
     return _loss(model, data.padded(), as_penalty(model, alpha, penalty_weights), check_loss(loss))
@@ -82,7 +95,7 @@ def as_penalty(model: Model, alpha: Any, penalty_weights: Any = None) -> Penalty
 
 
 def penalty_on(model: Model, penalty: Penalty, unit: Any = 1) -> Array:
-    """The penalty on a readout measured in `unit`s; a classifier's is on the logits'."""
+    """The penalty on the readout, divided by `unit²`. A classifier's is on `coef / scale`."""
     unit = unit if model.classes is None else jnp.reshape(model.scale, (1, -1))
     coef = model.coef.reshape(len(model.coef), -1) / unit
     weighted = coef * jnp.asarray(penalty.alpha).reshape(1, -1)
@@ -90,23 +103,14 @@ def penalty_on(model: Model, penalty: Penalty, unit: Any = 1) -> Array:
     return (weighted * coef).sum()
 
 
-def shared_rows(data: Data, dtype: Any) -> tuple[Rows, Array]:
-    """The rows with weights that sum to one, and the weights' former total.
-
-    Rows of weight zero become copies of a real row, since zero times an overflow is NaN.
-    """
-    x, targets, weights = data.rows(dtype)
-    if data.weights is not None:
-        x, targets = jax.tree.map(
-            lambda part, real: jnp.where(weights[:, None] > 0, part, real[None]),
-            (x, targets),
-            take_rows((x, targets), weights.argmax()),
-        )
-    return Rows(x, targets, row_shares(x, data.weights)), weights.sum()
+def shared_rows(data: Data, dtype: DTypeLike) -> tuple[Rows, Array]:
+    """The `tidied` rows with weights that sum to one, and the weights' former total."""
+    rows = data.rows(dtype) if data.weights is None else data.rows(dtype).tidied()
+    return rows._replace(weights=row_shares(rows.x, data.weights)), rows.weights.sum()
 
 
 def row_errors(model: Model, values: Array, targets: Array, loss: Loss | None, unit: Any) -> Array:
-    """The errors of `(rows, outputs)` values, in `unit`s squared, with a row for each row."""
+    """The errors of `(rows, outputs)` values, divided by `unit²`. They are not yet summed."""
     if model.classes is not None:
         values = values / jnp.reshape(model.scale, (1, -1))
     if loss is None and model.classes is None:
@@ -127,21 +131,19 @@ def row_errors(model: Model, values: Array, targets: Array, loss: Loss | None, u
 def summed_error(
     model: Model, x: Inputs, targets: Array, weights: Array, loss: Loss | None, unit: Any
 ) -> Array:
-    """The weighted sum of errors over rows that are few enough to expand at once."""
+    """The weighted sum of errors over one chunk, whose features fit in memory at once."""
     if count_units(model.basis, x) != len(model.coef):
-        outputs(model, x)  # It explains the mismatch.
+        outputs(model, x)  # This raises an error that explains the mismatch.
     values = model.basis.weighted_sum(x, model.coef.reshape(len(model.coef), -1))
     values += model.intercept.reshape(1, -1)
     return (weights[:, None] * row_errors(model, values, targets, loss, unit)).sum()
 
 
-def sum_over_rows(term: Callable[[Inputs, Array, Array], Any], rows: Rows, units: int) -> Any:
+def sum_over_rows(term: Callable[..., PyTree], rows: Rows, units: int) -> Any:
     """The sum of `term(x, targets, weights)` over chunks of the rows."""
     # A backward pass keeps several arrays of the chunk's size, which should share the cache.
     size = chunk_rows(4 * units, least=256)
-    return sum_chunks(
-        lambda part, weights: term(part[0], part[1], weights), rows[:2], rows.weights, size
-    )
+    return sum_chunks(lambda part, weights: term(*part, weights), rows[:2], rows.weights, size)
 
 
 def total_error(model: Model, rows: Rows, loss: Loss | None = None, unit: Any = 1) -> Array:

@@ -17,7 +17,7 @@ _EPS_ROOT = 1e-30
 
 
 def check_optimizer(optimizer: Any, learning_rate: Any) -> Any:
-    """Checks a built optimiser, or a function that builds one, and gives the learning rate."""
+    """Checks an optimiser or a function that builds one, and returns the checked learning rate."""
     if isinstance(optimizer, _BUILT):
         if learning_rate is not None:
             raise ValueError(
@@ -61,8 +61,8 @@ def annealed_adam(learning_rate: Any, steps: int) -> optax.GradientTransformatio
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """Says what to do about an optimiser that asks for more than a training loop gives."""
+def explain_failures() -> Iterator[None]:
+    """Adds a remedy to the error of an optimiser that needs more than the loop gives it."""
     try:
         yield
     except (TypeError, ValueError, AttributeError, AssertionError) as error:

@@ -11,16 +11,17 @@ from jax import Array
 
 from jaxelm.core import checks
 from jaxelm.core.trees import cast, float_type
+from jaxelm.core.typing import PyTree
 from jaxelm.model import Model, check_model
 from jaxelm.runtime.stages import compiled
 
-Params = dict[str, Any]
+Params = dict[str, PyTree]
 
 
 def partition(
     model: Model, *, freeze: str | Iterable[str] = ()
 ) -> tuple[Params, Callable[[Params], Model]]:
-    """Splits a model for the caller's own optimisation loop.
+    """Splits a model into trainable arrays and the rest, for an optimisation loop of your own.
 
     Centres are in standardised coordinates, widths are logarithms, and the readout is divided by
     `model.scale`. A regression model's intercept is measured from where it stands now.
@@ -33,6 +34,15 @@ def partition(
 
     Returns:
         `(params, rebuild)`: a dictionary of arrays, and the function from one back to a model.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> model = je.Model(je.basis.linear(x, standardize=False), np.ones(1), np.zeros(()))
+        >>> params, rebuild = je.partition(model, freeze="intercept")
+        >>> list(params)
+        ['coef']
+        >>> print(rebuild({"coef": 3 * params["coef"]}).coef)
+        [3.]
     """
     frozen = check_freeze(check_model(model), freeze)
     origin = model.intercept if model.classes is None else 0.0
@@ -41,7 +51,7 @@ def partition(
 
 
 def check_freeze(model: Model, freeze: str | Iterable[str]) -> frozenset[str]:
-    """The names of what stays fixed, with each group's members added."""
+    """The names of what stays fixed, with `"basis"` and `"rule"` expanded into their parts."""
     of_basis = list(model.basis.parameters())
     options = ["basis", *of_basis, "coef", "intercept"]
     options += ["rule"] if model.basis.rule_parts() else []

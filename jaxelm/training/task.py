@@ -23,7 +23,7 @@ from jaxelm.readout.fitting import as_problem
 from jaxelm.readout.least_squares import valid_penalty
 from jaxelm.runtime.chunks import take_rows
 from jaxelm.runtime.stages import compiled
-from jaxelm.training.descent import Descent, Point, descend, sound
+from jaxelm.training.descent import Descent, Point, descend, ended_well
 from jaxelm.training.forms import reformed, settled, unshared_squares
 from jaxelm.training.objective import (
     Loss,
@@ -43,9 +43,12 @@ READOUT = frozenset({"coef", "intercept"})
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Plan:
-    """The checked options of `train`. `method` is `None` unless the readout is solved.
+    """The checked options of `train`, which documents most of them.
 
-    `coef_pace` is how much faster than all else the coefficients move.
+    Attributes:
+        coef_pace: the coefficients move this many times as fast as the other parameters.
+        frozen: the names of what stays fixed.
+        method: how the readout is solved at each step, or `None` if the optimiser moves it.
     """
 
     penalty: Penalty
@@ -63,17 +66,17 @@ class Plan:
 
 
 class Task(NamedTuple):
-    """Training in standardised coordinates.
+    """A training problem in standardised coordinates.
 
     Attributes:
         model: the start, with outputs measured from `origin` and a `scale` for each.
         rows: with weights that sum to one, and targets measured from `origin`.
-        held_out: the validation rows, likewise.
+        held_out: the validation rows in the same form, or `None`.
         totals: the running totals of the weights, if batches are drawn.
         seed: 32 random bits, which choose the batches.
-        plan: with the penalty and the pooling divided by the total weight.
+        plan: the options, with `alpha` and `pool_widths` divided by the total weight.
         origin: the mean of a regression's targets.
-        unit: the loss is measured in its square, which is about a constant prediction's loss.
+        unit: the loss is divided by `unit²`, which makes that of a constant prediction about 1.
     """
 
     model: Model
@@ -86,7 +89,7 @@ class Task(NamedTuple):
     unit: Array
 
     def rebuild(self, params: Params) -> Model:
-        """The model of some parameters."""
+        """The model with these parameters, in the task's coordinates."""
         if "coef" in params:
             params = params | {"coef": params["coef"] * self.plan.coef_pace}
         like = self.model.basis.parameters() | {"intercept": self.origin}
@@ -98,12 +101,12 @@ class Task(NamedTuple):
         return to_model(self.model, 0.0, params | shaped)
 
     def parameters(self, model: Model) -> Params:
-        """The inverse of `rebuild`. None is a scalar, which some optimisers cannot take."""
+        """The inverse of `rebuild`. Scalars become vectors, since some optimisers need an axis."""
         params = jax.tree.map(jnp.atleast_1d, to_params(model, 0.0, self.plan.frozen))
         return params | ({"coef": params["coef"] / self.plan.coef_pace} if "coef" in params else {})
 
     def start(self) -> Params:
-        """What the optimiser moves."""
+        """The first values of the parameters that the optimiser moves."""
         solved = READOUT if self.plan.method else ()
         return {k: v for k, v in self.parameters(self.model).items() if k not in solved}
 
@@ -129,19 +132,16 @@ class Task(NamedTuple):
     def solve(self, params: Params, rows: Rows) -> tuple[Params, Array]:
         """The best readout on some rows, as parameters, and the solver's status."""
         model = self.rebuild(params)
-        free = "intercept" not in self.plan.frozen
-        rows = (
-            rows if free else rows._replace(targets=rows.targets - model.intercept.reshape(1, -1))
-        )
-        best = solve(as_problem(model.basis, rows), self.plan.penalty, free, str(self.plan.method))
-        coef, intercept = (
-            best.coef.reshape(model.coef.shape),
-            best.intercept.reshape(self.origin.shape),
-        )
+        fit_intercept = "intercept" not in self.plan.frozen
+        if not fit_intercept:
+            rows = rows._replace(targets=rows.targets - model.intercept.reshape(1, -1))
+        problem = as_problem(model.basis, rows)
+        best = solve(problem, self.plan.penalty, fit_intercept, str(self.plan.method))
+        coef = best.coef.reshape(model.coef.shape)
+        intercept = best.intercept.reshape(self.origin.shape)
         params = self.parameters(replace(model, coef=coef, intercept=intercept))
-        return {name: params[name] for name in READOUT - self.plan.frozen}, best.status(
-            jnp.bool_(True)
-        )
+        readout = {name: params[name] for name in READOUT - self.plan.frozen}
+        return readout, best.status(jnp.bool_(True))
 
     def result(self, params: Params, start: Model) -> Model:
         """The trained model in the caller's units."""
@@ -151,19 +151,20 @@ class Task(NamedTuple):
 
 
 @compiled(cold=True)
-def pose(
+def prepare_task(
     model: Model, data: Data, validation: Data | None, plan: Plan
 ) -> tuple[Task, Params, Array]:
     """The task, the parameters to start from, and whether the arguments are valid."""
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, plan = cast((model, plan), dtype)
-    signed = jax.tree.map(jnp.sqrt, (plan.learning_rate, plan.pool_widths))
-    valid = data.rows(dtype).valid & valid_penalty(plan.penalty) & all_finite((model, signed))
+    # The root of a negative number is NaN, so one test finds both faults.
+    roots = jax.tree.map(jnp.sqrt, (plan.learning_rate, plan.pool_widths))
+    valid = data.rows(dtype).valid & valid_penalty(plan.penalty) & all_finite((model, roots))
     valid &= True if validation is None else validation.rows(dtype).valid
     valid &= True if plan.patience is None else plan.patience > 0
 
-    rows, total = shared_rows(data, dtype)
-    origin, scale, unit = _coordinates(model, rows, plan.loss)
+    rows, total_weight = shared_rows(data, dtype)
+    origin, scale, unit = _target_scales(model, rows, plan.loss)
 
     def centred(rows: Rows) -> Rows:
         return rows._replace(targets=rows.targets - origin.reshape(1, -1))
@@ -171,17 +172,20 @@ def pose(
     held_out = None if validation is None else centred(shared_rows(validation, dtype)[0])
     basis = reformed(model.basis, plan.pool_widths is not None, plan.move_neurons)
     model = replace(model, basis=basis, intercept=model.intercept - origin, scale=scale)
-    alpha, pooling = jax.tree.map(lambda a: a / total, (plan.penalty.alpha, plan.pool_widths))
+    alpha, pooling = jax.tree.map(
+        lambda a: a / total_weight, (plan.penalty.alpha, plan.pool_widths)
+    )
     plan = replace(plan, penalty=plan.penalty._replace(alpha=alpha), pool_widths=pooling)
-    draws: tuple[Any, Any] = None, None
+    totals = seed = None
     if plan.batch_size is not None:
-        draws = running_weights(rows.weights), jax.random.bits(plan.key, dtype=np.uint32)
-    task = Task(model, centred(rows), held_out, *draws, plan, origin, unit)
+        totals = running_weights(rows.weights)
+        seed = jax.random.bits(plan.key, dtype=np.uint32)
+    task = Task(model, centred(rows), held_out, totals, seed, plan, origin, unit)
     return task, task.start(), valid
 
 
 def minimise(task: Task, params: Params, steps: int, **options: Any) -> Descent:
-    """`descend` on a task."""
+    """Runs `descend` on a task, with any further `options` of `descend`."""
     return descend(
         Partial(_objective, task),
         params,
@@ -189,19 +193,22 @@ def minimise(task: Task, params: Params, steps: int, **options: Any) -> Descent:
         steps,
         learning_rate=task.plan.learning_rate,
         patience=task.plan.patience,
-        confirm=None if task.plan.batch_size is None else Partial(_confirm, task),
+        confirm=None if task.plan.batch_size is None else Partial(_ended_well_on_all_rows, task),
         **options,
     )
 
 
 def _objective(task: Task, params: Params, step: Array) -> Point:
-    """The loss on a step's batch. A readout may be solved first (Golub and Pereyra, 1973)."""
+    """The loss and its gradient on one step's batch.
+
+    With variable projection (Golub and Pereyra, 1973), the readout is solved first.
+    """
     rows, plan = task.batch(step), task.plan
     # The loss is stationary in a solved readout, so the gradient need not pass through it.
     solved = task.solve(params, rows)[0] if plan.method else {}
 
     def of_chunk(x: Inputs, y: Array, weights: Array) -> tuple[Array, Params]:
-        # Differentiated while it is in the cache, so that nothing is kept or computed again.
+        # Each chunk is differentiated at once, so that its features are neither kept nor remade.
         return jax.value_and_grad(
             lambda free: summed_error(
                 task.rebuild(free | solved), x, y, weights, plan.loss, task.unit
@@ -213,34 +220,35 @@ def _objective(task: Task, params: Params, step: Array) -> Point:
         jax.value_and_grad(lambda free: task.penalty(free | solved))(params),
     )
     if plan.pool_widths is not None:
-        # In proportion to the loss, so that the prior is weak where there is little noise.
-        prior = jax.value_and_grad(lambda free: unshared_squares(task.rebuild(free).basis))(params)
+        # The loss is multiplied by `1 + pool_widths · squares`, so that pooling is weak where
+        # there is little noise. The product rule gives the gradient.
+        squares, of_squares = jax.value_and_grad(
+            lambda free: unshared_squares(task.rebuild(free).basis)
+        )(params)
         strength = plan.pool_widths * jnp.abs(value)
-        factor = 1 + plan.pool_widths * jnp.sign(value) * prior[0]
-        gradient = jax.tree.map(
-            lambda own, more: factor * own + strength * more, gradient, prior[1]
-        )
+        factor = 1 + plan.pool_widths * jnp.sign(value) * squares
+        gradient = jax.tree.map(lambda a, b: factor * a + strength * b, gradient, of_squares)
         value *= factor
     score = None if task.held_out is None else task.error(params | solved, task.held_out)
     return Point(value, gradient, params | solved, score)
 
 
 @compiled()
-def _confirm(task: Task, params: Params) -> Array:
-    """Whether the loss on all rows is sound, whatever outliers a batch held."""
+def _ended_well_on_all_rows(task: Task, params: Params) -> Array:
+    """`ended_well` for the loss on all rows, since the last batch may have held outliers."""
     first, last = (task.error(each, task.rows) + task.penalty(each) for each in ({}, params))
-    return sound(last, first)
+    return ended_well(last, first)
 
 
 @compiled()
-def on_all_rows(task: Task, params: Params) -> tuple[Params, Array, Any]:
+def evaluate_on_all_rows(task: Task, params: Params) -> tuple[Params, Array, Any]:
     """The parameters with any solved readout from all rows, their loss, and that solve's status."""
     solved, status = task.solve(params, task.rows) if task.plan.method else ({}, 0)
     params = params | solved
     return params, task.error(params, task.rows) + task.penalty(params), status
 
 
-def _coordinates(model: Model, rows: Rows, loss: Loss | None) -> tuple[Array, Array, Array]:
+def _target_scales(model: Model, rows: Rows, loss: Loss | None) -> tuple[Array, Array, Array]:
     """`Task.origin`, the size of each output, and `Task.unit`."""
     zero = jnp.zeros_like(model.intercept, rows.weights.dtype)
     if loss is not None:

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxelm.core import checks
 from jaxelm.core.data import Data
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.solver import METHODS
 from jaxelm.model import Model, encoded
 from jaxelm.readout.least_squares import check_memory
@@ -22,7 +24,7 @@ from jaxelm.training.forms import has_neurons
 from jaxelm.training.objective import Loss, as_model_data, as_penalty, check_loss
 from jaxelm.training.optimizers import Optimizer, check_optimizer
 from jaxelm.training.parameters import check_freeze
-from jaxelm.training.task import READOUT, Plan, Task, minimise, on_all_rows, pose
+from jaxelm.training.task import READOUT, Plan, Task, evaluate_on_all_rows, minimise, prepare_task
 
 
 @jax.tree_util.register_dataclass
@@ -51,30 +53,30 @@ class TrainInfo(Outcome):
 
 def train(
     model: Model,
-    x: Any,
-    y: Any,
+    x: Table,
+    y: Table,
     *,
     optimizer: Optimizer,
     steps: int,
-    learning_rate: Any = None,
-    alpha: Any = 0.0,
+    learning_rate: ArrayLike | None = None,
+    alpha: Numbers = 0.0,
     key: Array | None = None,
     batch_size: int | None = None,
-    weights: Any = None,
-    penalty_weights: Any = None,
+    weights: Numbers | None = None,
+    penalty_weights: Numbers | None = None,
     freeze: str | Iterable[str] = (),
-    validation: tuple[Any, ...] | None = None,
-    patience: Any = None,
+    validation: tuple[Table, ...] | None = None,
+    patience: ArrayLike | None = None,
     opt_state: OptState | None = None,
     solve_readout: bool = False,
     method: str = "auto",
     loss: Loss | None = None,
-    pool_widths: Any = None,
+    pool_widths: ArrayLike | None = None,
     move_neurons: bool = False,
     progress: bool = False,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, TrainInfo]:
-    """Minimises `loss` over the centres, the widths and the readout, in a compiled loop.
+    """Trains a model's basis and readout by gradient, in a compiled loop that minimises `loss`.
 
     The optimiser sees standardised inputs and targets, so one learning rate suits any units.
     A run whose loss overflows, or ends far above its start, is flagged `DIVERGED` and gives the
@@ -83,54 +85,64 @@ def train(
     Args:
         model: the starting point, usually from `fit`.
         x: `(rows, inputs)` or `(rows,)`.
-        y: values in the form of the model's predictions, or labels.
+        y: targets in the shape of the model's predictions, or `(rows,)` labels.
         optimizer: any optax optimiser, such as `optax.adam(1e-2)` or `optax.lbfgs()`. Each new
             one compiles anew; the function `optax.adam`, with `learning_rate`, does not.
         steps: how many steps to take.
-        learning_rate: for an `optimizer` that is a function. It is traced.
-        alpha: the penalty, as in `loss`.
-        key: draws the batches.
+        learning_rate: for an `optimizer` that is a function. It may be traced.
+        alpha: the penalty on the readout's coefficients, as in `loss`. It may be traced.
+        key: a JAX random key, which draws the batches. It is needed only with `batch_size`.
         batch_size: rows per step, drawn with replacement in proportion to their weights.
             `None` takes them all.
-        weights: one per row.
-        penalty_weights: multiplies `alpha` for each unit.
+        weights: `(rows,)` weights. `None` is all ones.
+        penalty_weights: `(units,)` factors on the penalty.
         freeze: the parts to keep bit for bit, as in `partition`.
         validation: `(x, y)` or `(x, y, weights)`. The model that does best on it is returned.
-        patience: stop after this many steps without a better validation loss. It is traced.
+        patience: stop after this many steps without a better validation loss.
         opt_state: `info.opt_state` of an earlier run, to continue it.
         solve_readout: variable projection, for regression: solve the readout in closed form at
             every step, on its batch, and let the optimiser move only the basis.
-        method: of that solve, as in `ridge`.
+        method: how that readout is solved, as in `ridge`.
         loss: another error for each row, as in `loss`.
         pool_widths: lets radial units learn their widths together. The loss is multiplied by
             `1 + pool_widths · Σ change² / Σ weight`, over the changes to log widths that the
-            units do not share. Try 1. It is traced.
+            units do not share. Try 1. It may be traced.
         move_neurons: train the weights of hidden layers too.
         progress: show a bar, unless the call is under a transform.
         max_bytes: a solve is refused if it needs more memory than this.
 
     Returns:
-        `(model, info)`, with a `TrainInfo`.
+        `(model, info)`: a model with the shapes of the first, and a `TrainInfo`, whose `losses`
+        are `(steps,)`. Check `info.ok`.
+
+    Example:
+        >>> import optax
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> model = je.Model(je.basis.linear(x, standardize=False), np.ones(1), np.zeros(()))
+        >>> model, info = je.train(model, x, 2 * x, optimizer=optax.sgd(0.3), steps=50)
+        >>> print(np.round(model.coef, 2), info.ok)
+        [2.] True
     """
-    bare, data = as_model_data(model, x, y, weights)
-    frozen, penalty = check_freeze(bare, freeze), as_penalty(bare, alpha, penalty_weights)
+    numeric, data = as_model_data(model, x, y, weights)
+    frozen = check_freeze(numeric, freeze)
+    penalty = as_penalty(numeric, alpha, penalty_weights)
     if checks.flag("move_neurons", move_neurons) and (
-        "basis" in frozen or not has_neurons(bare.basis)
+        "basis" in frozen or not has_neurons(numeric.basis)
     ):
         raise ValueError("move_neurons found no free hidden layer; expected one from basis.random.")
-    if frozen >= READOUT | set(bare.basis.parameters()) and not move_neurons:
+    if frozen >= READOUT | set(numeric.basis.parameters()) and not move_neurons:
         raise ValueError("freeze names every part of the model; expected something left to train.")
     if batch_size is not None:
         batch_size, key = checks.size("batch_size", batch_size), checks.random_key(key)
         batch_size = batch_size if batch_size < len(data.y) else None
     if solve_readout := checks.flag("solve_readout", solve_readout):
-        if bare.classes or loss or frozen & {"coef", "rule"}:
+        if numeric.classes or loss or frozen & {"coef", "rule"}:
             raise ValueError(
                 "solve_readout came with a classifier, another loss or frozen coefficients; "
                 "expected a regression model with a free readout, trained on squared errors."
             )
-        dtype = float_type(bare.basis, bare.coef, data.numbers)
-        check_memory(len(data.y), len(bare.coef), data.output_shape, dtype, penalty, max_bytes)
+        dtype = float_type(numeric.basis, numeric.coef, data.numbers)
+        check_memory(len(data.y), len(numeric.coef), data.output_shape, dtype, penalty, max_bytes)
     if patience is not None:
         patience = checks.scalar("patience", checks.positive("patience", patience))
         if validation is None:
@@ -151,7 +163,7 @@ def train(
         move_neurons=move_neurons,
     )
     steps = checks.size("steps", steps, least=0)
-    arguments = bare, data.padded(), plan, _as_validation(model, validation), opt_state
+    arguments = numeric, data.padded(), plan, _as_validation(model, validation), opt_state
     with progress_bar(checks.flag("progress", progress), steps, arguments) as tick:
         trained, info = _train(*arguments, steps, tick)
     return replace(trained, encoder=model.encoder, labels=model.labels), info
@@ -167,11 +179,13 @@ def _train(
     steps: int,
     progress: Progress,
 ) -> tuple[Model, TrainInfo]:
-    task, params, valid = pose(model, data, validation, plan)
+    task, params, valid = prepare_task(model, data, validation, plan)
     run = minimise(task, params, steps, state=opt_state, progress=progress)
     status = Status.OK.value
+    # The loop's last loss was that of a batch, or included the pooling term, or left the status
+    # of the solve unread. Each is mended by one pass over all rows.
     if plan.batch_size or plan.method or plan.pool_widths is not None:
-        answer, loss, status = on_all_rows(task, run.answer)
+        answer, loss, status = evaluate_on_all_rows(task, run.answer)
         run = run._replace(answer=answer, loss=loss)
     model, info = _finish(model, task, run._replace(state=None), plan.penalty.alpha, valid, status)
     return model, replace(info, opt_state=run.state)
@@ -181,6 +195,7 @@ def _train(
 def _finish(
     start: Model, task: Task, run: Descent, alpha: Array, valid: Array, solve_status: Array
 ) -> tuple[Model, TrainInfo]:
+    """The model and its report, in the caller's units."""
     model = task.result(run.answer, cast(start, task.unit.dtype))
     status = first_failure(
         (valid, Status.BAD_INPUT),
@@ -191,9 +206,8 @@ def _finish(
     curves = jax.tree.map(lambda a: a * task.unit * task.unit, (run.loss, run.losses, run.scores))
     model, (loss, losses, scores) = nan_unless(valid, (model, curves))
     alpha = jnp.asarray(alpha, task.unit.dtype)
-    return model, TrainInfo(
-        combine(status, solve_status), alpha, loss, losses, scores, run.steps, None
-    )
+    status = combine(status, solve_status)
+    return model, TrainInfo(status, alpha, loss, losses, scores, run.steps, None)
 
 
 def _as_validation(model: Model, validation: Any) -> Data | None:

@@ -1,10 +1,11 @@
 """The soft-margin dual: maximise `sᵀv − vᵀKv / 2` with `Σ v = 0` and `0 ≤ s·v ≤ c`.
 
-`s` holds each row's sign, `v` its vote, and `K` is a kernel matrix with ones on its diagonal.
+`s` holds each row's label as ±1, and `K` is a kernel matrix with ones on its diagonal. `v` holds
+the signed dual coefficients, called *votes* here. The *slopes* are the gradient, `s − K v`.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,19 @@ from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.saddle import solve_saddle
 from jaxelm.runtime.stages import compiled, repeat
 
-_ROUNDS, _BURST_WORK = 3, 2**26
+# The slopes are updated step by step, so they drift. The solver must therefore converge this many
+# times, each from slopes that are computed afresh.
+_ROUNDS = 3
+# One compiled call takes at most this many steps times rows, so that Ctrl-C is soon heard.
+_WORK_PER_CALL = 2**26
+
+
+class _State(NamedTuple):
+    """The solver between two compiled calls."""
+
+    votes: Any
+    steps_taken: Any
+    rounds_left: Any
 
 
 @jax.custom_jvp
@@ -27,26 +40,32 @@ def solve_dual(
     This is sequential minimal optimisation with the second-order choice of pairs of Fan, Chen
     and Lin (2005): each step moves vote from one row to another.
     """
-    burst = functools.partial(_burst, kernel, signs, c, tolerance, steps)
-    start = np.zeros(signs.shape, signs.dtype), np.int32(0), np.int32(_ROUNDS)
-    return repeat(burst, burst(start), lambda state: state[2] > 0, 2**31 - 1)[:2]
+    take_steps = functools.partial(_take_steps, kernel, signs, c, tolerance, steps)
+    start = _State(np.zeros(signs.shape, signs.dtype), np.int32(0), np.int32(_ROUNDS))
+    return repeat(take_steps, take_steps(start), lambda state: state.rounds_left > 0, 2**31 - 1)[:2]
 
 
 @compiled()
-def _burst(kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array, last: Any) -> Any:
-    """A fraction of a second's steps. Running updates let the slopes drift, so they start exact."""
+def _take_steps(
+    kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array, last: _State
+) -> _State:
+    """Steps from exact slopes, until they converge or this call's share of the work is done."""
     votes, taken, rounds = last
     low, high = _bounds(signs, c)
-    end = taken + jnp.minimum(steps - taken, max(_BURST_WORK // len(votes), 1)).astype(taken.dtype)
+    end = taken + jnp.minimum(steps - taken, max(_WORK_PER_CALL // len(votes), 1)).astype(
+        taken.dtype
+    )
     eps = jnp.finfo(kernel.dtype).eps
 
-    def unsettled(state: tuple[Array, ...]) -> Array:
+    def not_converged(state: tuple[Array, ...]) -> Array:
         votes, slopes, taken = state
         most, least = _extremes(votes, slopes, low, high)
         return (most - least > tolerance) & (taken < end) & (rounds > 0)
 
     def step(state: Any) -> Any:
         votes, slopes, taken = state
+        # Row `i` has the steepest slope among votes that can rise. Row `j` is the partner with
+        # which the objective gains most.
         i = _argmax(jnp.where(votes < high, slopes, -jnp.inf))
         drops, curvatures = slopes[i] - slopes, jnp.maximum(2 - 2 * kernel[i], eps)
         j = _argmax(jnp.where((votes > low) & (drops > 0), drops**2 / curvatures, -1))
@@ -57,8 +76,11 @@ def _burst(kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array
         after = jnp.where(move == room, limits, before + jnp.stack([move, -move]))
         return votes.at[pair].set(after), slopes - move * (kernel[i] - kernel[j]), taken + 1
 
-    votes, _, taken = lax.while_loop(unsettled, step, (votes, signs - matmul(kernel, votes), taken))
-    return votes, taken, jnp.maximum(rounds - ((taken < end) | (taken >= steps)), 0)
+    votes, _, taken = lax.while_loop(
+        not_converged, step, (votes, signs - matmul(kernel, votes), taken)
+    )
+    round_ended = (taken < end) | (taken >= steps)
+    return _State(votes, taken, jnp.maximum(rounds - round_ended, 0))
 
 
 @solve_dual.defjvp
@@ -92,17 +114,16 @@ def _bounds(signs: Array, c: Array) -> tuple[Array, Array]:
 
 
 def _is_free(votes: Array, c: Array) -> Array:
-    # Rounding can leave a vote a hair from its bound, with its row off the margin.
-    hair = 8 * jnp.finfo(votes.dtype).eps * jnp.abs(votes).max()
-    return (jnp.abs(votes) > hair) & (jnp.abs(votes) < c - hair)
+    """Which votes are strictly between their bounds. Their rows lie on the margin."""
+    # Rounding can leave a vote just short of its bound, with its row off the margin.
+    rounding = 8 * jnp.finfo(votes.dtype).eps * jnp.abs(votes).max()
+    return (jnp.abs(votes) > rounding) & (jnp.abs(votes) < c - rounding)
 
 
 def _extremes(votes: Array, slopes: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """The steepest slope of a vote that can rise, and the least of one that can fall."""
-    rising, falling = (
-        jnp.where(votes < high, slopes, -jnp.inf),
-        jnp.where(votes > low, slopes, jnp.inf),
-    )
+    rising = jnp.where(votes < high, slopes, -jnp.inf)
+    falling = jnp.where(votes > low, slopes, jnp.inf)
     return rising.max(), falling.min()
 
 

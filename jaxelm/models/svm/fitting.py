@@ -1,4 +1,4 @@
-"""The Gaussian support vector machine, a radial network whose votes solve the soft-margin dual."""
+"""The Gaussian support vector machine, a radial network that solves the soft-margin dual."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxelm.basis.base import evaluate
 from jaxelm.basis.radial_units import radial_at
@@ -14,12 +15,13 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.model import Model, check_model
 from jaxelm.models.svm.dual import margin_offset, solve_dual
 from jaxelm.readout.calibration import temperature
 from jaxelm.runtime.stages import compiled, staged
 
-# Rounding may leave this much of a gap, whatever the tolerance.
+# A gap of up to a hundredth of the margin is put down to rounding, whatever the tolerance.
 _LARGEST_ROUNDING = 1e-2
 
 
@@ -29,9 +31,10 @@ class SvmInfo(Outcome):
     """How `fit_svm` went.
 
     Attributes:
+        status: a `Status`; `ok` says whether it is `OK`.
         support: `(rows,)`, whether each row is a support vector.
         gap: the largest violation of the optimality conditions, in decision values.
-        steps: how many pairs of votes were moved.
+        steps: how many steps the solver took. Each changes two coefficients.
     """
 
     support: Array
@@ -40,17 +43,17 @@ class SvmInfo(Outcome):
 
 
 def fit_svm(
-    x: Any,
-    y: Any,
+    x: Table,
+    y: Numbers,
     *,
-    gamma: Any,
-    c: Any = 1.0,
-    weights: Any = None,
-    tolerance: Any = 1e-4,
+    gamma: ArrayLike,
+    c: ArrayLike = 1.0,
+    weights: Numbers | None = None,
+    tolerance: ArrayLike = 1e-4,
     steps: int = 1_000_000,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, SvmInfo]:
-    """A support vector machine with the kernel `exp(−gamma·‖x − x′‖²)`, on unscaled inputs.
+    """Fits a support vector machine with the kernel `exp(−gamma·‖x − x′‖²)`, on unscaled inputs.
 
     Class 1's score less class 0's is the decision value. The model has a unit on every row, so
     that its shape suits `vmap`; `keep_support_vectors` drops the rest. Probabilities are a
@@ -60,13 +63,23 @@ def fit_svm(
     Args:
         x: `(rows, inputs)` or `(rows,)`.
         y: `(rows,)` labels, 0 or 1.
-        gamma: positive, and traced; the units' width is `1 / √(2·gamma)`.
-        c: the bound on each vote; positive, and traced. Larger fits harder and takes longer.
+        gamma: a positive number, which may be traced. The units' width is `1 / √(2·gamma)`.
+        c: the bound on each dual coefficient, which is positive and may be traced. A larger one
+            fits the training rows more closely, and takes longer.
         weights: `(rows,)`. Each multiplies its row's `c`, as repeating the row would.
         tolerance: the `info.gap` at which to stop. If rounding leaves more than both this and
             1e-2, as a huge `c` can in float32, the status is `INACCURATE`.
         steps: the most steps to take; if they run out, the status is `NOT_CONVERGED`.
         max_bytes: the limit on memory, which grows as `rows²`.
+
+    Returns:
+        `(model, info)`, with an `SvmInfo`. `model.coef` is `(rows, 2)`. Check `info.ok`.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> model, info = je.fit_svm(x, [0, 0, 0, 1, 1], gamma=1.0, c=10.0)
+        >>> print(je.predict_label(model, x), info.ok)
+        [0 0 0 1 1] True
     """
     data = as_data(x, y, weights, classes=2)
     rows = len(data.y)
@@ -82,9 +95,21 @@ def fit_svm(
 
 
 def keep_support_vectors(model: Model) -> Model:
-    """A radial model without its units of zero weight: an SVM's support vectors alone.
+    """Drops the units whose coefficients are zero, which leaves an SVM's support vectors.
 
     Predictions stay the same. The shapes depend on values, so this cannot be transformed.
+
+    Args:
+        model: a model of radial units, such as one from `fit_svm`.
+
+    Returns:
+        A model with one unit for each support vector.
+
+    Example:
+        >>> x = np.linspace(-1.0, 1.0, 5)
+        >>> model, info = je.fit_svm(x, [0, 0, 0, 1, 1], gamma=1.0, c=10.0)
+        >>> len(je.keep_support_vectors(model).coef) < len(model.coef)
+        True
     """
     basis = check_model(model).basis
     if not basis.separable:
@@ -103,24 +128,30 @@ def keep_support_vectors(model: Model) -> Model:
 
 @staged()
 def _fit_svm(data: Data, gamma: Any, c: Any, tolerance: Any, steps: Any) -> tuple[Model, SvmInfo]:
-    dual, *known = _pose(data, gamma, c, tolerance, steps)
-    return _conclude(dual, *known, *solve_dual(*dual))
+    dual, basis, rows, valid = _build_dual(data, gamma, c, tolerance, steps)
+    return _build_model(dual, basis, rows, valid, *solve_dual(*dual))
 
 
 @compiled()
-def _pose(data: Data, gamma: Array, c: Array, tolerance: Array, steps: Array) -> Any:
+def _build_dual(data: Data, gamma: Array, c: Array, tolerance: Array, steps: Array) -> Any:
+    """The arguments of `solve_dual`, the basis, the rows, and whether the input is valid."""
     dtype = float_type(data.numbers)
-    rows, (gamma, c, tolerance) = data.rows(dtype), cast((gamma, c, tolerance), dtype)
-    valid, rows = rows.valid & (c > 0) & (c < jnp.inf) & (tolerance > 0), rows.tidied()
-    signs, c = 2 * rows.targets[:, 1] - 1, c * rows.weights
+    rows = data.rows(dtype)
+    gamma, c, tolerance = cast((gamma, c, tolerance), dtype)
+    valid = rows.valid & (c > 0) & (c < jnp.inf) & (tolerance > 0)
+    rows = rows.tidied()
+    signs = 2 * rows.targets[:, 1] - 1
     basis = radial_at(rows.x, lax.rsqrt(2 * gamma))
     valid &= all_finite(basis)
-    dual = evaluate(basis, rows.x), signs, c, tolerance, jnp.where(valid, steps, 0)
+    dual = evaluate(basis, rows.x), signs, c * rows.weights, tolerance, jnp.where(valid, steps, 0)
     return dual, basis, rows, valid
 
 
 @compiled()
-def _conclude(dual: Any, basis: Any, rows: Rows, valid: Array, votes: Array, taken: Array) -> Any:
+def _build_model(
+    dual: Any, basis: Any, rows: Rows, valid: Array, votes: Array, taken: Array
+) -> Any:
+    """The model that the solution of the dual stands for, and the report on it."""
     kernel, signs, c, tolerance, steps = dual
     offset, gap, decisions = margin_offset(kernel, signs, c, votes)
     status = first_failure(
@@ -129,6 +160,7 @@ def _conclude(dual: Any, basis: Any, rows: Rows, valid: Array, votes: Array, tak
         ((taken < steps) | (gap <= tolerance), Status.NOT_CONVERGED),
         (gap <= jnp.maximum(tolerance, _LARGEST_ROUNDING), Status.INACCURATE),
     )
+    # The two classes' scores are minus and plus half the decision value.
     halves = jnp.array([-0.5, 0.5], votes.dtype)
     scores = jnp.outer(decisions, halves)
     scale = temperature(scores, rows.targets, rows.weights, None, rows.observations)
