@@ -123,7 +123,7 @@ def _rule_plus_exceptions(x: Array) -> Array:
 
 
 def _sample(truth: Callable[[Array], Array], key: Array, rows: int, noise: Any) -> Split:
-    noise = checks.scalar("noise", checks.non_negative("noise", noise))
+    noise = checks.non_negative_number("noise", noise)
     return _draw(checks.random_key(key), noise, truth=truth, rows=checks.size("rows", rows))
 
 

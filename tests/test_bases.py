@@ -86,3 +86,11 @@ def test_a_basis_of_the_users_own_is_fitted_and_trained():
     model, info = je.train(model, x, y, optimizer=optax.adam(1e-2), steps=500)
     assert info.ok
     assert_allclose(model.basis.frequency, 2.2, atol=1e-2)
+
+
+def test_a_function_cannot_read_past_the_end_of_a_row(x):
+    with pytest.raises(IndexError, match="indices below 2"):
+        je.features(je.basis.functions(lambda row: row[0] * row[2]), x)
+    # Neither what only JAX arrays can do nor a division by zero upsets the check.
+    basis = je.basis.functions(lambda row: row.at[0].set(1).sum(), lambda row: 1 / row[-1])
+    assert_allclose(je.features(basis, x), np.c_[1 + x[:, 1], 1 / x[:, 1]], rtol=1e-5, atol=1e-6)

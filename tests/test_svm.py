@@ -39,6 +39,17 @@ def test_real_tables_match_svc(table, name):
     assert je.metrics.calibration_error(je.predict_proba(model, x[1::2]), y[1::2]) < 0.05
 
 
+@pytest.mark.parametrize(("gamma", "c"), [(0.5, 1.0), (5.0, 100.0), (2.0, 1000.0)])
+def test_probabilities_hold_on_new_rows_even_if_the_machine_overfits(gamma, c, rng):
+    x = rng.normal(size=(2000, 2))
+    labels = (np.hypot(*x.T) + 0.3 * rng.normal(size=2000) > 1.2).astype(int)
+    model, _ = je.fit_svm(X, LABELS, gamma=gamma, c=c)
+    margins = (2 * labels - 1) * SVC(gamma=gamma, C=c).fit(X, LABELS).decision_function(x)
+    best = min(np.logaddexp(0, -slope * margins).mean() for slope in np.geomspace(0.01, 100, 99))
+    found = -np.log(np.asarray(je.predict_proba(model, x))[np.arange(2000), labels]).mean()
+    assert found < 1.2 * best
+
+
 def test_pruning_keeps_the_support_vectors():
     far = X + 1e6
     model, info = je.fit_svm(far, LABELS, gamma=0.5, c=1.0)

@@ -62,8 +62,8 @@ def autoencoder(
     inputs, units = as_inputs(x), checks.size("units", units)
     rows, columns = inputs.value.shape
     weights = as_weights(weights, rows)
-    penalty = Penalty(checks.scalar("alpha", checks.non_negative("alpha", alpha)))
-    scale = checks.scalar("scale", checks.non_negative("scale", scale))
+    penalty = Penalty(checks.non_negative_number("alpha", alpha))
+    scale = checks.non_negative_number("scale", scale)
     needed = working_bytes(rows, units, columns, float_type(inputs).itemsize, penalty)
     checks.memory(f"An autoencoder of {units:,} units", needed, max_bytes, "Use fewer units")
     drawn = random(key, inputs, units, activation=activation, weights=weights, max_bytes=max_bytes)

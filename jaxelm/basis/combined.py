@@ -176,7 +176,7 @@ def warn_if_detail_is_lost(basis: Basis, x: Inputs) -> None:
     value, lost = (np.asarray(part[::stride]) for part in (x.value, x.remainder))
     spread = np.ptp(np.float64(value) + lost, axis=0)
     for index in np.flatnonzero((spread > 0) & (np.abs(lost).max(axis=0) > 1e-3 * spread)):
-        without = np.where(np.arange(len(spread)) == index, 0, lost)
+        without: Any = np.where(np.arange(len(spread)) == index, 0, lost)
         for part in parts_of(basis):
             pair = (evaluate_once(part, Inputs(value, each)) for each in (lost, without))
             if not isinstance(part, Constant) and np.array_equal(*pair):

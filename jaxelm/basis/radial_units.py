@@ -128,7 +128,7 @@ def radial(
     return _on_clusters(
         checks.random_key(key),
         *pad_rows(inputs, as_weights(weights, len(inputs.value))),
-        None if width is None else checks.scalar("width", checks.positive("width", width)),
+        None if width is None else checks.positive_number("width", width),
         units=units,
         kernel=check_kernel(kernel),
         width_per=checks.choice("width_per", width_per, ("network", "unit", "input")),

@@ -137,6 +137,16 @@ def scalar(name: str, array: Any) -> Any:
     return array
 
 
+def non_negative_number(name: str, value: Any) -> Any:
+    """`value` as one finite number, zero or more."""
+    return scalar(name, non_negative(name, value))
+
+
+def positive_number(name: str, value: Any) -> Any:
+    """`value` as one finite number above zero."""
+    return scalar(name, positive(name, value))
+
+
 def size(name: str, value: Any, least: int = 1) -> int:
     """`value` as a Python integer of at least `least`."""
     try:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxelm.core.data import Inputs, valid_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.products import nonzero, safe_sqrt
+from jaxelm.runtime.chunks import take_rows
 from jaxelm.runtime.padding import COARSE, pad_rows
 from jaxelm.runtime.stages import compiled
 
@@ -74,7 +75,7 @@ def _measure(x: Inputs, weights: Array | None, standardize: bool) -> tuple[Scale
         return nan_unless(valid, identity_scaler(x.value.shape[1], x.value.dtype)), varies
     # Measuring from one real row makes a constant input exactly zero, and the largest distance
     # from it keeps the squares in range.
-    anchor = jax.tree.map(lambda part: lax.stop_gradient(_heaviest_row(part, weights)), x)
+    anchor = lax.stop_gradient(take_rows(x, shares.argmax()))
     anchor_remainder = (
         jnp.zeros_like(anchor.value) if anchor.remainder is None else anchor.remainder
     )
@@ -111,13 +112,6 @@ def running_weights(weights: Array) -> Array:
 def draw_rows(totals: Array, fractions: Any) -> Array:
     """For each fraction in (0, 1], the row at which `totals` reaches that share of its end."""
     return jnp.searchsorted(totals[:-1], fractions * totals[-1])
-
-
-def _heaviest_row(values: Array, weights: Array | None) -> Array:
-    # A masked sum, since a gather would collect sharded rows on one device.
-    index = jnp.arange(len(values))
-    first = 0 if weights is None else jnp.where(weights == weights.max(), index, len(index)).min()
-    return jnp.where((index == first)[:, None], values, 0).sum(axis=0)
 
 
 def _from_origin(x: Inputs, origin: Array) -> Array:

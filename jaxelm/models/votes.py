@@ -74,7 +74,7 @@ def fit_votes(
         raise ValueError(f"k is {k}; expected at most the number of rows, {len(data.y)}.")
     if not callable(kernel := check_kernel(kernel)):
         checks.choice("kernel", kernel, _SIMILARITIES)
-    width = None if width is None else checks.scalar("width", checks.positive("width", width))
+    width = None if width is None else checks.positive_number("width", width)
     standardize = checks.flag("standardize", standardize)
     return _fit_votes(data, width, k=k, kernel=kernel, standardize=standardize)
 

@@ -108,7 +108,7 @@ def update(
             f"inputs with predictions of shape {state.output_shape}, as stream.init saw."
         )
     warn_if_detail_is_lost(state.basis, data.x)
-    forget = checks.scalar("forget", checks.positive("forget", forget))
+    forget = checks.positive_number("forget", forget)
     checks.require("forget", forget, lambda xp, a: a <= 1, "at most 1")
     if len(data.y) == 0:
         return state

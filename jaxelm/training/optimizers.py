@@ -35,7 +35,7 @@ def check_optimizer(optimizer: Any, learning_rate: Any) -> Any:
             "learning_rate is a schedule; expected a number. Pass optimizer=optax.adam(schedule)."
         )
     if learning_rate is not None:
-        return checks.scalar("learning_rate", checks.non_negative("learning_rate", learning_rate))
+        return checks.non_negative_number("learning_rate", learning_rate)
     try:
         inspect.signature(optimizer).bind()
     except TypeError:

@@ -144,11 +144,11 @@ def train(
         dtype = float_type(numeric.basis, numeric.coef, data.numbers)
         check_memory(len(data.y), len(numeric.coef), data.output_shape, dtype, penalty, max_bytes)
     if patience is not None:
-        patience = checks.scalar("patience", checks.positive("patience", patience))
+        patience = checks.positive_number("patience", patience)
         if validation is None:
             raise ValueError("patience came without validation; expected validation=(x, y) too.")
     if pool_widths is not None:
-        pool_widths = checks.scalar("pool_widths", checks.non_negative("pool_widths", pool_widths))
+        pool_widths = checks.non_negative_number("pool_widths", pool_widths)
     plan = Plan(
         penalty,
         optimizer,

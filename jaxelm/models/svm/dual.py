@@ -21,6 +21,11 @@ from jaxelm.runtime.stages import compiled, repeat
 _ROUNDS = 3
 # One compiled call takes at most this many steps times rows, so that Ctrl-C is soon heard.
 _WORK_PER_CALL = 2**26
+# A row's span is measured against this many of the support vectors on the margin. On five problems
+# of 300 rows, over a grid of gamma and c, 32 gave nearly the test log loss of using them all.
+_NEIGHBOURS = 32
+# This is added to their kernel matrix, which is singular in float32 if they lie close together.
+_JITTER = 1e-5
 
 
 class _State(NamedTuple):
@@ -107,6 +112,22 @@ def margin_offset(kernel: Array, signs: Array, c: Array, votes: Array) -> tuple[
     on_margin = jnp.where(free, slopes, 0).sum() / nonzero(free.sum(dtype=slopes.dtype))
     offset = jnp.where(free.any(), on_margin, (most + least) / 2)
     return offset, jnp.maximum(most - least, 0), sums + offset
+
+
+def spans(kernel: Array, c: Array, votes: Array) -> Array:
+    """Each row's squared distance, in feature space, from the span of nearby rows on the margin.
+
+    Leaving a row out of the fit would lower its decision value by about its vote times this
+    (Vapnik and Chapelle, 2000).
+    """
+    others = _is_free(votes, c)[None] & ~jnp.eye(len(votes), dtype=bool)
+    similarity, near = lax.top_k(jnp.where(others, kernel, 0), min(_NEIGHBOURS, len(votes)))
+    # Where few rows lie on the margin, the other neighbours have similarity zero, and drop out.
+    used = similarity > 0
+    among = kernel[near[:, :, None], near[:, None]] * (used[:, :, None] & used[:, None])
+    among += _JITTER * jnp.eye(near.shape[1], dtype=kernel.dtype)[None]
+    projection = jnp.linalg.solve(among, similarity[:, :, None])[:, :, 0]
+    return jnp.clip(1 - (similarity * projection).sum(axis=1), 0, 1)
 
 
 def _bounds(signs: Array, c: Array) -> tuple[Array, Array]:

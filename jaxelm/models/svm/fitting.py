@@ -17,7 +17,7 @@ from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.model import Model, check_model
-from jaxelm.models.svm.dual import margin_offset, solve_dual
+from jaxelm.models.svm.dual import margin_offset, solve_dual, spans
 from jaxelm.readout.calibration import temperature
 from jaxelm.runtime.stages import compiled, staged
 
@@ -57,8 +57,8 @@ def fit_svm(
 
     Class 1's score less class 0's is the decision value. The model has a unit on every row, so
     that its shape suits `vmap`; `keep_support_vectors` drops the rest. Probabilities are a
-    sigmoid of the decision value, with its slope fitted on the training rows, so they are too
-    confident when the machine overfits. Derivatives hold the sets of support vectors fixed.
+    sigmoid of the decision value, whose slope is fitted to estimates of each row's value if it
+    were left out. Derivatives hold the sets of support vectors fixed.
 
     Args:
         x: `(rows, inputs)` or `(rows,)`.
@@ -89,9 +89,10 @@ def fit_svm(
         max_bytes,
         "Use fit_rbf or fit_elm with classes=2",
     )
-    named = {"gamma": gamma, "c": c, "tolerance": tolerance}
-    numbers = (checks.scalar(name, checks.positive(name, value)) for name, value in named.items())
-    return _fit_svm(data, *numbers, min(checks.size("steps", steps), 2**31 - 1))
+    gamma = checks.positive_number("gamma", gamma)
+    c = checks.positive_number("c", c)
+    tolerance = checks.positive_number("tolerance", tolerance)
+    return _fit_svm(data, gamma, c, tolerance, min(checks.size("steps", steps), 2**31 - 1))
 
 
 def keep_support_vectors(model: Model) -> Model:
@@ -162,7 +163,8 @@ def _build_model(
     )
     # The two classes' scores are minus and plus half the decision value.
     halves = jnp.array([-0.5, 0.5], votes.dtype)
-    scores = jnp.outer(decisions, halves)
+    # Training rows flatter the model, so each is scored as if it had been left out.
+    scores = jnp.outer(decisions - votes * spans(kernel, c, votes), halves)
     scale = temperature(scores, rows.targets, rows.weights, None, rows.observations)
     readout = jnp.outer(votes, halves), offset * halves, scale
     model = Model(basis, *nan_unless(valid, readout), classes=2)
