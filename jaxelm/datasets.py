@@ -56,8 +56,9 @@ def rule_and_exceptions(x: Numbers) -> tuple[Array, Array]:
 
     Example:
         >>> rule, exceptions = je.datasets.rule_and_exceptions([0.25, 0.7])
-        >>> print(np.round(rule, 2), np.round(exceptions, 2))
-        [0.  0.9] [ 1.  -0.8]
+        >>> print(np.array([rule, exceptions]).round(2))
+        [[ 0.   0.9]
+         [ 1.  -0.8]]
     """
     return _rule_and_exceptions(checks.to_float(checks.finite("x", x)))
 

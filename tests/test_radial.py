@@ -237,3 +237,10 @@ def test_the_thin_plate_kernel_is_exact_in_float64(x64):
     values, slopes = jax.vmap(jax.value_and_grad(KERNELS["thin_plate_spline"].value))(q)
     np.testing.assert_allclose(values / q, np.log(q) / 2, rtol=1e-15, atol=3e-16)
     np.testing.assert_allclose(slopes, (np.log(q) + 1) / 2, rtol=1e-14)
+
+
+def test_rows_of_one_input_go_to_their_nearest_centre(key):
+    found = je.basis.kmeans(key, [0.0, 1.0, 2.0, 10.0, 11.0], 2)
+    np.testing.assert_allclose(
+        np.asarray(found.centers)[found.labels, 0], [1, 1, 1, 10.5, 10.5], 1e-5
+    )

@@ -171,9 +171,7 @@ def warn_if_detail_is_lost(basis: Basis, x: Inputs) -> None:
     if x.remainder is None or not len(x.value) or not checks.can_evaluate(basis, x):
         return
     stride = max(len(x.value) // 64, 1)
-    value: Any
-    lost: Any
-    value, lost = (np.asarray(part[::stride]) for part in (x.value, x.remainder))
+    value, lost = jax.tree.map(lambda part: np.asarray(part[::stride]), x)
     spread = np.ptp(np.float64(value) + lost, axis=0)
     for index in np.flatnonzero((spread > 0) & (np.abs(lost).max(axis=0) > 1e-3 * spread)):
         without: Any = np.where(np.arange(len(spread)) == index, 0, lost)

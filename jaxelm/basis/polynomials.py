@@ -93,8 +93,8 @@ def polynomial(
         "Lower the degree, use basis.random or basis.radial",
     )
     standardize = checks.flag("standardize", standardize)
-    fit = _fit_range if standardize else functools.partial(fit_scaler, standardize=False)
-    scaler = fit(*pad_rows(inputs, as_weights(weights, rows), COARSE))
+    padded = pad_rows(inputs, as_weights(weights, rows), COARSE)
+    scaler = _fit_range(*padded) if standardize else fit_scaler(*padded, standardize=False)
     return Polynomial(scaler, degree, standardize)
 
 

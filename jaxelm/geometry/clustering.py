@@ -168,11 +168,13 @@ def _step(z: Array, shares: Array, last: _LloydState) -> _LloydState:
 
 def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
     """Each row's nearest centre, and its squared distance."""
-    squared_norms = jnp.square(centers).sum(axis=1)
+    # One product gives the scores, `‖c‖² − 2 c·z`. With one input, XLA would otherwise fuse a
+    # multiplication and an addition into each use, round them differently, and find no minimum.
+    of_centers = jnp.column_stack([-2 * centers, jnp.square(centers).sum(axis=1)])
     index = jnp.arange(len(centers), dtype=z.dtype)
 
     def search(chunk: Array) -> tuple[Array, Array]:
-        scores = matmul(-2 * centers, chunk.T) + squared_norms[:, None]
+        scores = matmul(of_centers, jnp.pad(chunk, ((0, 0), (0, 1)), constant_values=1).T)
         least = scores.min(axis=0)
         # Two plain minima vectorise, where argmin does not.
         labels = jnp.where(scores == least[None], index[:, None], index[-1]).min(axis=0)

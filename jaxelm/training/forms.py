@@ -16,7 +16,7 @@ from jaxelm.geometry.distances import rough_distances, rough_gaussian_sums
 from jaxelm.geometry.kernels import apply_kernel, profile
 
 # With pooled widths, centres move at this fraction of the learning rate, which keeps them spread
-# over the rows. The figure came in with the defaults of `fit_rbf`.
+# over the rows. The figure is one of the defaults that were chosen for `fit_rbf`.
 _CENTER_PACE = 0.4
 
 
