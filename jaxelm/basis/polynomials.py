@@ -93,8 +93,8 @@ def polynomial(
         "Lower the degree, use basis.random or basis.radial",
     )
     standardize = checks.flag("standardize", standardize)
-    padded = pad_rows(inputs, as_weights(weights, rows), COARSE)
-    scaler = _fit_range(*padded) if standardize else fit_scaler(*padded, standardize=False)
+    inputs, padded = pad_rows(inputs, as_weights(weights, rows), COARSE)
+    scaler = _fit_range(inputs, padded) if standardize else fit_scaler(inputs, padded, False)
     return Polynomial(scaler, degree, standardize)
 
 
