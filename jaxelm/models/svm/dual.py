@@ -25,6 +25,7 @@ _WORK_PER_CALL = 2**26
 # of 300 rows, over a grid of gamma and c, 32 gave nearly the test log loss of using them all.
 _NEIGHBOURS = 32
 # This is added to their kernel matrix, which is singular in float32 if they lie close together.
+# Rows whose kernel value is this close to 1 count as copies of each other.
 _JITTER = 1e-5
 
 
@@ -114,20 +115,24 @@ def margin_offset(kernel: Array, signs: Array, c: Array, votes: Array) -> tuple[
     return offset, jnp.maximum(most - least, 0), sums + offset
 
 
-def spans(kernel: Array, c: Array, votes: Array) -> Array:
-    """Each row's squared distance, in feature space, from the span of nearby rows on the margin.
+def own_influence(kernel: Array, signs: Array, c: Array, votes: Array) -> Array:
+    """About how much each row's decision value would fall if the row were left out of the fit.
 
-    Leaving a row out of the fit would lower its decision value by about its vote times this
-    (Vapnik and Chapelle, 2000).
+    It is the row's vote times its *span*: its squared distance, in feature space, from the span of
+    nearby rows on the margin (Vapnik and Chapelle, 2000).
     """
-    others = _is_free(votes, c)[None] & ~jnp.eye(len(votes), dtype=bool)
+    # Copies of a row are left out together and count as one neighbour, as a weighted row does.
+    copies = ((kernel > 1 - _JITTER) & (signs[:, None] == signs[None])).astype(kernel.dtype)
+    votes, c = matmul(copies, votes), matmul(copies, c)
+    on_margin = _is_free(votes, c) & ~jnp.tril(copies, -1).any(axis=1)
+    others = on_margin[None] & (copies == 0)
     similarity, near = lax.top_k(jnp.where(others, kernel, 0), min(_NEIGHBOURS, len(votes)))
     # Where few rows lie on the margin, the other neighbours have similarity zero, and drop out.
     used = similarity > 0
     among = kernel[near[:, :, None], near[:, None]] * (used[:, :, None] & used[:, None])
     among += _JITTER * jnp.eye(near.shape[1], dtype=kernel.dtype)[None]
     projection = jnp.linalg.solve(among, similarity[:, :, None])[:, :, 0]
-    return jnp.clip(1 - (similarity * projection).sum(axis=1), 0, 1)
+    return votes * jnp.clip(1 - (similarity * projection).sum(axis=1), 0, 1)
 
 
 def _bounds(signs: Array, c: Array) -> tuple[Array, Array]:

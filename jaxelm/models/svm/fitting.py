@@ -17,7 +17,7 @@ from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.model import Model, check_model
-from jaxelm.models.svm.dual import margin_offset, solve_dual, spans
+from jaxelm.models.svm.dual import margin_offset, own_influence, solve_dual
 from jaxelm.readout.calibration import temperature
 from jaxelm.runtime.stages import compiled, staged
 
@@ -164,7 +164,7 @@ def _build_model(
     # The two classes' scores are minus and plus half the decision value.
     halves = jnp.array([-0.5, 0.5], votes.dtype)
     # Training rows flatter the model, so each is scored as if it had been left out.
-    scores = jnp.outer(decisions - votes * spans(kernel, c, votes), halves)
+    scores = jnp.outer(decisions - own_influence(kernel, signs, c, votes), halves)
     scale = temperature(scores, rows.targets, rows.weights, None, rows.observations)
     readout = jnp.outer(votes, halves), offset * halves, scale
     model = Model(basis, *nan_unless(valid, readout), classes=2)
