@@ -117,6 +117,16 @@ class TestFourDevices:
         for pair in zip(jax.tree.leaves(model), jax.tree.leaves(train(*arrays)), strict=True):
             np.testing.assert_allclose(*pair, atol=1e-4)
 
+    @pytest.mark.parametrize(("rows_on", "default"), [(0, 1), (1, 0), (None, 2)])
+    def test_results_come_back_on_the_arguments_device_or_the_default(self, rows_on, default):
+        devices, x, y = jax.devices(), self.x[:50], self.y[:50]
+        if rows_on is not None:
+            x, y = jax.device_put((x, y), devices[rows_on])
+        with jax.default_device(devices[default]):
+            results = je.predict(self.model, x), je.fit(self.basis, x, y, alpha=1.0)[0].coef
+        wanted = devices[default if rows_on is None else rows_on]
+        assert [result.devices() for result in results] == [{wanted}] * 2
+
     def test_plain_gradient_inside_a_mesh_of_two_axes(self):
         with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "spare"))):
             x, y = jax.device_put((self.x[:-2], self.y[:-2]), jax.P("rows"))

@@ -16,6 +16,7 @@ from jax.extend.core import get_opaque_trace_state
 
 Tree = TypeVar("Tree")
 
+_HOST_PLATFORM = "cpu"
 with jax.core.eval_context():
     _OUTSIDE_TRANSFORMS = get_opaque_trace_state()
 
@@ -35,7 +36,7 @@ def is_plain(*trees: Any) -> bool:
 
 def on_cpu() -> bool:
     """Whether the work runs on a CPU, whose memory is the host's."""
-    return _default_device().platform == "cpu"
+    return _default_device().platform == _HOST_PLATFORM
 
 
 def on_host(*trees: Any) -> bool:
