@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
+from jax.typing import ArrayLike
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.core import checks
@@ -19,12 +20,16 @@ from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero
 from jaxelm.model import Model
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, sum_chunks
-from jaxelm.runtime.stages import compiled, repeat, staged
+from jaxelm.runtime.stages import compiled, constant, repeat, staged
+from jaxelm.training.line_search import backtrack
 from jaxelm.training.objective import shared_rows
 
 ALPHA = 0.1
-_CG_STEPS = 250
-_SHORTEST_STEP = 2.0**-20
+# Conjugate gradients end a Newton step when its residual has fallen to this fraction, since the
+# next step corrects it, or else after so many iterations.
+_STEP_TOLERANCE, _CG_STEPS = 0.1, 250
+# A step must bring this part of the fall that its slope promises: the textbook's Armijo constant.
+_LEAST_FALL = 1e-4
 
 
 @jax.tree_util.register_dataclass
@@ -44,33 +49,40 @@ class SoftmaxInfo(Outcome):
 
 def fit_softmax(
     basis: Basis,
-    x: Any,
-    y: Any,
+    x: ArrayLike,
+    y: ArrayLike,
     *,
     classes: int,
-    alpha: Any = ALPHA,
-    weights: Any = None,
+    alpha: ArrayLike = ALPHA,
+    weights: ArrayLike | None = None,
     steps: int = 60,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, SoftmaxInfo]:
-    """The readout that minimises `Σ weight·cross-entropy + alpha·‖coef‖²`.
+    """Fits a multinomial logistic regression on the features of a basis, by Newton's method.
 
-    This is scikit-learn's multinomial `LogisticRegression` with `C = 1 / (2·alpha)`; for two
-    classes, where that keeps one column, `C = 1 / alpha`. Derivatives are implicit. With
-    `alpha=0`, classes that can be separated have no best readout, and give `NOT_CONVERGED`.
+    Minimises `Σ weights · cross-entropy + alpha · ‖coef‖²`. This is scikit-learn's
+    `LogisticRegression` with `C = 1 / (2·alpha)`; for two classes, where that keeps one column,
+    `C = 1 / alpha`. The result can be differentiated in the basis, `x`, `alpha` and `weights`.
+    With `alpha=0`, classes that can be separated have no best readout, and give `NOT_CONVERGED`.
 
     Args:
         basis: any basis; it stays as it is.
-        x: `(rows, inputs)` or `(rows,)`.
+        x: the inputs, of shape `(rows, inputs)` or `(rows,)`.
         y: `(rows,)` labels from 0 to `classes − 1`.
         classes: the number of classes.
-        alpha: the penalty, which spares the intercept. It is traced.
-        weights: one per row.
+        alpha: the penalty, which spares the intercept. It may be traced.
+        weights: `(rows,)`, zero or more. `None` counts every row once.
         steps: the most Newton steps to take.
         max_bytes: refuse work that needs more memory than this.
 
     Returns:
-        `(model, info)`, with a `SoftmaxInfo`.
+        `(model, info)`. `model.coef` is `(units, classes)`, and `info` is a `SoftmaxInfo`.
+
+    Example:
+        >>> x, y = np.arange(6.0), np.array([0, 0, 1, 0, 1, 1])
+        >>> model, info = je.fit_softmax(je.basis.linear(x), x, y, classes=2)
+        >>> print(info.ok, je.predict_label(model, x))
+        True [0 0 0 1 1 1]
     """
     data = as_data(x, y, weights, checks.size("classes", classes))
     units = count_units(check_basis(basis), data.x)
@@ -80,53 +92,15 @@ def fit_softmax(
     return _fit_softmax(basis, data.padded(), alpha, checks.size("steps", steps))
 
 
-@staged()
-def _fit_softmax(basis: Basis, data: Data, alpha: Array, steps: int) -> tuple[Model, SoftmaxInfo]:
-    problem, valid, start = _begin(basis, data, alpha)
-    # Only the minimum is differentiated, and not the steps to it.
-    held, start = lax.stop_gradient((problem, start))
-    end = repeat(partial(_newton_step, held), start, lambda now: now.going, steps)
-    return _conclude(problem, valid, end)
+class _Objective(NamedTuple):
+    """The penalised mean cross-entropy of a *readout*: `coef`, with the intercept as a last row.
 
-
-@compiled()
-def _begin(basis: Basis, data: Data, alpha: Array) -> tuple["_Problem", Array, "_Iterate"]:
-    dtype = float_type(basis, data.x)
-    basis, alpha = cast((basis, alpha), dtype)
-    valid = data.rows(dtype).valid & (alpha >= 0) & (alpha < jnp.inf)
-    rows, total_weight = shared_rows(data, dtype)
-    problem = _pose(basis, rows, jnp.where(valid, alpha / total_weight, jnp.nan))
-    count, logits = len(problem.penalties), jnp.zeros_like(rows.targets)
-    readout = jnp.zeros((count, logits.shape[1]), dtype)
-    loss, whitener = problem.loss(readout, logits), jnp.eye(count, dtype=dtype)
-    flags = jnp.bool_(False), jnp.bool_(True)
-    return problem, valid, _Iterate(readout, logits, loss, whitener, jnp.int32(0), *flags)
-
-
-@compiled()
-def _conclude(problem: "_Problem", valid: Array, end: "_Iterate") -> tuple[Model, SoftmaxInfo]:
-    dtype, classes = end.readout.dtype, end.readout.shape[1]
-
-    def solve_tangent(hessian: Callable[[Array], Array], change: Array) -> Array:
-        tolerance = jnp.finfo(dtype).eps ** 0.6
-        solve = partial(_solve, whitener=end.whitener, tolerance=tolerance, steps=4 * _CG_STEPS)
-        return lax.custom_linear_solve(hessian, change, solve, symmetric=True)
-
-    readout = lax.custom_root(problem.gradient, end.readout, lambda _, at: at, solve_tangent)
-    coef, intercept = readout[:-1], readout[-1] - matmul(problem.means, readout[:-1])
-    model = Model(
-        problem.basis, *nan_unless(valid, (coef, intercept)), jnp.ones((), dtype), classes
-    )
-    status = first_failure(
-        (valid, Status.BAD_INPUT),
-        (all_finite((model, end.loss, problem.means)), Status.NOT_FINITE),
-        (end.converged, Status.NOT_CONVERGED),
-    )
-    return model, SoftmaxInfo(status, problem.loss(readout), end.steps)
-
-
-class _Problem(NamedTuple):
-    """The objective, for a readout on centred features whose last row is the intercept."""
+    Attributes:
+        basis: gives the features.
+        rows: the data, with weights that sum to one.
+        means: the features' means. The readout acts on centred features, which round less.
+        penalties: `(units + 1, 1)`, the penalty on each row of the readout.
+    """
 
     basis: Basis
     rows: Rows
@@ -134,116 +108,144 @@ class _Problem(NamedTuple):
     penalties: Array
 
     def design(self, x: Inputs) -> Array:
+        """The centred features, beside a column of ones."""
         centred = evaluate(self.basis, x) - self.means[None]
         return jnp.pad(centred, ((0, 0), (0, 1)), constant_values=1)
 
     def sum(self, term: Callable[[Array, Array, Array], Any], per_row: Array) -> Any:
         """The sum over chunks of `term(design, per_row, weights)`."""
-
-        def of_chunk(chunk: tuple[Inputs, Array], weights: Array) -> Any:
-            return term(self.design(chunk[0]), chunk[1], weights[:, None])
-
-        size = chunk_rows(len(self.means), least=256)
-        return sum_chunks(of_chunk, (self.rows.x, per_row), self.rows.weights, size)
+        return sum_chunks(
+            lambda chunk, weights: term(self.design(chunk[0]), chunk[1], weights[:, None]),
+            (self.rows.x, per_row),
+            self.rows.weights,
+            chunk_rows(len(self.means), least=256),
+        )
 
     def logits(self, readout: Array) -> Array:
+        """`(rows, classes)`."""
         size = chunk_rows(len(self.means))
         return map_chunks(lambda x: matmul(self.design(x), readout), self.rows.x, size)
 
-    def loss(self, readout: Array, logits: Array | None = None) -> Array:
-        logits = self.logits(readout) if logits is None else logits
+    def loss(self, readout: Array, logits: Array) -> Array:
+        """The objective, given the readout's logits."""
         errors = -(self.rows.targets * jax.nn.log_softmax(logits)).sum(axis=1)
-        return (self.rows.weights * errors).sum() + (self.penalties * readout * readout).sum()
+        return (self.rows.weights * errors).sum() + (self.penalties * readout**2).sum()
+
+    def pull_back(self, rule: Callable[..., Array], per_row: Array, readout: Array) -> Array:
+        """`designᵀ @ (weights · rule(design @ readout, per_row))`, plus the penalty's gradient."""
+
+        def term(design: Array, own: Array, weights: Array) -> Array:
+            return matmul((weights * rule(matmul(design, readout), own)).T, design)
+
+        return self.sum(term, per_row).T + 2 * self.penalties * readout
 
     def gradient(self, readout: Array) -> Array:
-        def term(design: Array, targets: Array, weights: Array) -> Array:
-            errors = jax.nn.softmax(matmul(design, readout)) - targets
-            return matmul((weights * errors).T, design)
+        """The objective's gradient, in one pass."""
+        return self.pull_back(lambda z, y: jax.nn.softmax(z) - y, self.rows.targets, readout)
 
-        return self.sum(term, self.rows.targets).T + 2 * self.penalties * readout
-
-    def hessian_times(self, probabilities: Array, direction: Array) -> Array:
-        def term(design: Array, p: Array, weights: Array) -> Array:
-            change = matmul(design, direction)
-            change = p * (change - (p * change).sum(axis=1, keepdims=True))
-            return matmul((weights * change).T, design)
-
-        return self.sum(term, probabilities).T + 2 * self.penalties * direction
-
-    def rewhiten(self, probabilities: Array, whitener: Array) -> Array:
-        """Whitens the Hessian's mean over classes.
-
-        Working through the last whitener resolves directions that one Gram matrix would lose.
-        """
+    def whitener(self, probabilities: Array) -> Array:
+        """A matrix `W` for which `W H Wᵀ` is near the identity; `H` is the mean Hessian."""
 
         def term(design: Array, p: Array, weights: Array) -> Any:
-            curvature = (p * (1 - p)).mean(axis=1, keepdims=True)
-            design = jnp.sqrt(weights * curvature) * design
-            return gram_blocks(matmul(whitener.T, design.T)), jnp.square(design).sum(axis=0)
+            return gram_blocks(
+                (design * jnp.sqrt(weights * (p * (1 - p)).mean(1, keepdims=True))).T
+            )
 
-        blocks, sizes = self.sum(term, probabilities)
-        count, eps = len(whitener), jnp.finfo(whitener.dtype).eps
-        # Below this floor a direction is rounding noise, which whitening must not raise.
-        diagonal = 2 * self.penalties + (1e3 * eps) ** 2 * sizes[:, None]
-        hessian = join_gram(blocks) + matmul(whitener.T, diagonal * whitener)
-        lengths = jnp.sqrt(nonzero(jnp.diag(hessian)))
-        shift = 16 * eps * count**0.5 * jnp.eye(count, dtype=whitener.dtype)
-        factor = jnp.linalg.cholesky(hessian / jnp.outer(lengths, lengths) + shift)
-        return solve_triangular(factor, whitener.T / lengths[:, None], lower=True).T
+        hessian = join_gram(self.sum(term, probabilities))
+        identity = jnp.eye(len(hessian), dtype=hessian.dtype)
+        # A Gram matrix is rounded by less than this, which keeps Cholesky from failing.
+        shift = 16 * jnp.finfo(hessian.dtype).eps * len(hessian) ** 0.5 * nonzero(hessian)
+        factor = jnp.linalg.cholesky(hessian + identity * (shift + 2 * self.penalties))
+        return solve_triangular(factor, identity, lower=True)
 
 
-def _pose(basis: Basis, rows: Rows, alpha: Array) -> _Problem:
-    units = count_units(basis, rows.x)
+class _Progress(NamedTuple):
+    """The readout so far, the preconditioner of its last step, and whether to take another."""
+
+    readout: Array
+    whitener: Array
+    steps: Any = 0
+    converged: Any = False
+    going: Any = True
+
+
+@staged()
+def _fit_softmax(basis: Basis, data: Data, alpha: Array, steps: int) -> tuple[Model, SoftmaxInfo]:
+    objective, valid, start = _init(basis, data, alpha)
+    # Only the minimum is differentiated, and not the steps to it.
+    end = repeat(partial(_newton_step, constant(objective)), start, lambda now: now.going, steps)
+    return _finish(objective, valid, end)
+
+
+@compiled()
+def _init(basis: Basis, data: Data, alpha: Array) -> tuple[_Objective, Array, _Progress]:
+    """The objective, whether the arguments are valid, and a readout of zeros."""
+    dtype, units = float_type(basis, data.x), count_units(basis, data.x)
+    basis, alpha = cast((basis, alpha), dtype)
+    valid = data.rows(dtype).valid & (alpha >= 0) & (alpha < jnp.inf)
+    rows, total_weight = shared_rows(data, dtype)
     means = sum_chunks(
         lambda x, weights: matmul(weights, evaluate(basis, x)),
         rows.x,
         rows.weights,
         chunk_rows(units),
     )
-    penalties = alpha * (jnp.arange(units + 1) < units)[:, None]
-    return _Problem(basis, rows, lax.stop_gradient(means), penalties)
-
-
-class _Iterate(NamedTuple):
-    readout: Array
-    logits: Array
-    loss: Array
-    whitener: Array
-    steps: Array
-    converged: Array
-    going: Array
+    penalties = alpha / total_weight * (jnp.arange(units + 1) < units)[:, None]
+    start = _Progress(jnp.zeros((units + 1, data.classes), dtype), jnp.eye(units + 1, dtype=dtype))
+    return _Objective(basis, rows, constant(means), penalties), valid, start
 
 
 @compiled()
-def _newton_step(problem: _Problem, now: _Iterate) -> _Iterate:
-    targets = problem.rows.targets
-    tolerance = jnp.finfo(targets.dtype).eps ** 0.7
-    one_class = targets.any(axis=0).sum() == 1
-    probabilities = jax.nn.softmax(now.logits)
-    whitener = problem.rewhiten(probabilities, now.whitener)
-    gradient = problem.gradient(now.readout)
-    move = -_solve(
-        lambda v: problem.hessian_times(probabilities, v), gradient, whitener, 0.1, _CG_STEPS
-    )
-    shift, promised = problem.logits(move), -(gradient * move).sum()
+def _newton_step(objective: _Objective, now: _Progress) -> _Progress:
+    """One step, shortened until it helps. In a sweep, a fit that has stopped stays as it is."""
+    logits = objective.logits(now.readout)
+    loss, probabilities = objective.loss(now.readout, logits), jax.nn.softmax(logits)
+    whitener = objective.whitener(probabilities)
+    gradient = objective.gradient(now.readout)
+    hessian_times = partial(objective.pull_back, _softmax_change, probabilities)
+    move = -_solve(hessian_times, gradient, whitener, _STEP_TOLERANCE, _CG_STEPS)
+    shift, promised = objective.logits(move), -(gradient * move).sum()
+
+    # A little above the rounding of the loss itself.
+    tolerance = jnp.finfo(loss.dtype).eps ** 0.7
     # Strictly less: where the loss has rounded to zero, the classes are separable.
-    converged = jnp.abs(promised) < tolerance * now.loss
-    converged |= one_class & (now.loss < tolerance)
-
-    def loss_at(length: Array) -> Array:
-        return problem.loss(now.readout + length * move, now.logits + length * shift)
-
-    def too_long(length: Array) -> Array:
-        enough = now.loss * (1 + tolerance * converged) - 1e-4 * length * promised
-        return ~(loss_at(length) <= enough) & (length > _SHORTEST_STEP)
-
-    length = lax.while_loop(too_long, lambda length: length / 2, jnp.ones((), move.dtype))
-    stuck = length <= _SHORTEST_STEP
-    readout = jnp.where(stuck, now.readout, now.readout + length * move)
-    logits = jnp.where(stuck, now.logits, now.logits + length * shift)
-    loss = problem.loss(readout, logits)
-    moved = _Iterate(readout, logits, loss, whitener, now.steps + 1, converged, ~converged & ~stuck)
+    converged = abs(promised) < tolerance * loss
+    # With one class the loss falls for ever, but the probabilities are right once it is small.
+    converged |= (objective.rows.targets.any(axis=0).sum() == 1) & (loss < tolerance)
+    length = backtrack(
+        lambda length: objective.loss(now.readout + length * move, logits + length * shift),
+        loss * (1 + tolerance * converged),
+        _LEAST_FALL * promised,
+    )
+    readout = jnp.where(length > 0, now.readout + length * move, now.readout)
+    moved = _Progress(readout, whitener, now.steps + 1, converged, ~converged & (length > 0))
     return select(now.going, moved, now)
+
+
+@compiled()
+def _finish(objective: _Objective, valid: Array, end: _Progress) -> tuple[Model, SoftmaxInfo]:
+    """The model, with the derivative that keeps the objective's gradient at zero."""
+    # A derivative has no later step to correct it, so its system is solved closely.
+    tolerance = jnp.finfo(end.readout.dtype).eps ** 0.6
+    solve = partial(_solve, whitener=end.whitener, tolerance=tolerance, steps=4 * _CG_STEPS)
+    solve_tangent = partial(lax.custom_linear_solve, solve=solve, symmetric=True)
+    readout = lax.custom_root(objective.gradient, end.readout, lambda _, at: at, solve_tangent)
+
+    loss = objective.loss(readout, objective.logits(readout))
+    coef = nan_unless(valid, readout[:-1])
+    intercept = readout[-1] - matmul(objective.means, coef)
+    model = Model(objective.basis, coef, intercept, jnp.ones_like(loss), len(intercept))
+    status = first_failure(
+        (valid, Status.BAD_INPUT),
+        (all_finite((model, loss)), Status.NOT_FINITE),
+        (end.converged, Status.NOT_CONVERGED),
+    )
+    return model, SoftmaxInfo(status, loss, end.steps)
+
+
+def _softmax_change(change: Array, probabilities: Array) -> Array:
+    """What a small `change` of the logits does to their `probabilities`."""
+    return probabilities * (change - (probabilities * change).sum(axis=1, keepdims=True))
 
 
 def _solve(
@@ -254,13 +256,10 @@ def _solve(
     Adding one number to every logit changes nothing, so the Hessian is singular outside them.
     """
 
-    def unwhiten(v: Array) -> Array:
-        return matmul(whitener, v - v.mean(axis=1, keepdims=True))
-
-    def whiten(v: Array) -> Array:
-        return matmul(whitener.T, v - v.mean(axis=1, keepdims=True))
+    def times(matrix: Array, v: Array) -> Array:
+        return matmul(matrix, v - v.mean(axis=1, keepdims=True))
 
     def whitened(v: Array) -> Array:
-        return whiten(hessian(unwhiten(v))) + v.mean(axis=1, keepdims=True)
+        return times(whitener, hessian(times(whitener.T, v))) + v.mean(axis=1, keepdims=True)
 
-    return unwhiten(cg(whitened, whiten(right), tol=tolerance, maxiter=steps)[0])
+    return times(whitener.T, cg(whitened, times(whitener, right), tol=tolerance, maxiter=steps)[0])
