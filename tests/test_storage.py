@@ -131,6 +131,41 @@ def test_float64_is_never_rounded(path):
         assert_identical(je.load(path), model)
 
 
+def test_numpy_values_come_back_in_their_own_precision_without_x64(path):
+    beside = {
+        "model": je.Model(je.basis.constant(), np.array([0.1]), np.float64(0.3)),
+        "rows": np.array([0, 2**40]),
+        "history": [np.array([0.1, 1e300]), np.float64(0.1), np.zeros((0, 2)), np.array(True)],
+        "counts": {np.int64(3): np.uint64(2**63), np.int64(4): np.complex64(1j)},
+        "__metadata__": jnp.arange(2),
+        "history.0": b"",
+    }
+    je.save(path, beside | {"swapped": np.array([[1, 2.5]], ">f8").T})
+    loaded = je.load(path)
+    assert loaded.pop("swapped").tolist() == [[1], [2.5]]
+    assert_identical(loaded, beside)
+    assert isinstance(loaded["__metadata__"], jax.Array) and type(loaded["rows"]) is np.ndarray
+    np.testing.assert_allclose(je.predict(loaded["model"], X), 0.4)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.ones(1, np.complex128),
+        np.ones(1, jnp.float8_e4m3fn),
+        np.array(["a"]),
+        np.array([None]),
+        np.array(["2024"], "M8[Y]"),
+        np.ma.masked_array([1, 2], [0, 1]),
+    ],
+    ids=["complex128", "float8", "text", "objects", "dates", "masked"],
+)
+def test_what_load_could_not_give_back_is_refused_by_save(array, path):
+    with pytest.raises(TypeError, match=r"extra is a .* Convert it first"):
+        je.save(path, {"extra": array})
+    assert not path.exists()
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Waves(je.basis.Basis):
@@ -189,6 +224,22 @@ def test_a_saved_run_resumes_as_if_it_had_never_stopped(path):
     model, info = train(je.Model(je.basis.linear(X), jnp.ones(2), jnp.float32(0)))
     je.save(path, {"model": model, "opt_state": info.opt_state})
     assert_identical(train(**je.load(path)), train(model, info.opt_state))
+
+
+def test_only_the_optimisers_state_depends_on_optax(path, monkeypatch):
+    run = fixture("v2_run")
+    je.save(path, run)
+    monkeypatch.setattr(optax.ScaleByAdamState, "__module__", "optax.elsewhere")
+    assert_identical(je.load(path), run)
+
+    for name, change in ("__module__", "gone"), ("_fields", ("count", "mu", "nu", "more")):
+        with monkeypatch.context() as patch:
+            patch.setattr(optax.ScaleByAdamState, name, change)
+            loaded = je.load(path)
+        assert_identical(loaded["model"], run["model"])
+        assert_identical(loaded["opt_state"].optimizer[0], run["opt_state"].optimizer[0]._asdict())
+        with pytest.raises(ValueError, match="opt_state does not fit"):
+            train(**loaded)
 
 
 @pytest.mark.parametrize(

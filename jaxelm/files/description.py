@@ -5,6 +5,7 @@ default gives the old behaviour; to rename one, translate it here.
 """
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,6 +68,8 @@ _CONTAINERS: dict[str, Any] = {
     "bytes": lambda array: np.asarray(array, np.uint8).tobytes(),
     "key": lambda both: jax.random.wrap_key_data(both[0], impl=both[1]),
 }
+# The types that safetensors both writes and reads back through NumPy.
+_DTYPES = "bool|u?int(8|16|32|64)|b?float(16|32|64)|complex64"
 _CHOICES = {
     (Neurons, "activation"): ACTIVATIONS,
     (Radial, "kernel"): KERNELS,
@@ -76,7 +79,7 @@ _CHOICES = {
 
 def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.ndarray]]:
     """The description of `value`, and the arrays that it names by their place in it."""
-    arrays, optax_states = {}, _optax_states()
+    arrays: dict[str, np.ndarray] = {}
 
     def visit(value: Any, place: str) -> Any:
         def within(name: Any, part: Any) -> Any:
@@ -85,34 +88,35 @@ def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.n
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return {"key": visit((jax.random.key_data(value), jax.random.key_impl(value)), place)}
         if isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(value, str):
-            arrays[place] = np.asarray(value, order="C")
-            return {"array": place}
-        if value is None or isinstance(value, bool | int | float | str):
+            # Two places may read alike, and safetensors keeps one name for itself.
+            while place in arrays or place == "__metadata__":
+                place += "'"
+            arrays[place] = _storable(value, place)
+            return {"array": place, "numpy": not isinstance(value, jax.Array)}
+        if value is None or isinstance(value, int | float | str):
             return value
         if type(value) is tuple:
             return [within(*numbered) for numbered in enumerate(value)]
         if type(value) is list:
             return {"list": visit(tuple(value), place)}
         if type(value) is dict:
-            places = list(value) if all(map(_is_name, value)) else range(len(value))
-            pairs = zip(places, value.items(), strict=True)
-            return {"dict": [[within(f"{n}.", key), within(n, part)] for n, (key, part) in pairs]}
+            return {"dict": [[within("key", key), within(key, value[key])] for key in value]}
         if type(value) is bytes:
-            return {"bytes": visit(np.frombuffer(value, np.uint8), place) if value else []}
-        for key, names in ("kind", KINDS), ("optax", optax_states), ("custom", custom):
+            return {"bytes": visit(np.frombuffer(value, np.uint8), place)}
+        fields = field_names(type(value))
+        for key, names in ("kind", KINDS), ("optax", _optax_states()), ("custom", custom):
             for name, known in names.items():
-                if known is type(value) and (fields := field_names(known)) is not None:
+                if known is type(value) and fields is not None:
                     return {key: name, "fields": {f: within(f, getattr(value, f)) for f in fields}}
                 if known is value:
                     return {key: name}
-        thing = value if field_names(type(value)) is None else type(value)
+        thing = value if fields is None else type(value)
         if not callable(thing):
             raise TypeError(
                 f"{place} is a {type(value).__name__}; expected arrays, numbers, text, or plain "
                 "tuples, lists and dictionaries of them. Convert it first."
             )
-        name = getattr(thing, "__name__", "")
-        name = name if name.isidentifier() else "f"
+        name = getattr(thing, "__name__", "f").replace("<lambda>", "f")
         raise ValueError(
             f"{place or 'this'} is {thing!r}, and a file holds no code. Give it a name: pass "
             f'custom={{"{name}": {name}}} to save, and the same to load.'
@@ -124,37 +128,29 @@ def describe(value: Any, custom: Mapping[str, Any]) -> tuple[Any, dict[str, np.n
 def rebuild(description: Any, arrays: Mapping[str, Any], custom: Mapping[str, Any]) -> Any:
     """The inverse of `describe`. Only `KINDS`, `custom` and optax's named tuples are called."""
 
-    def look_up(node: dict[str, Any]) -> Any:
-        if "kind" in node:
-            return KINDS[_known(node["kind"], KINDS)]
-        if "optax" in node:
-            states = _optax_states()
-            if field_names(states.get(node["optax"])) != tuple(node["fields"]):
-                raise ValueError(
-                    f"this optax has no such {node['optax']}. Install the one that wrote the file"
-                )
-            return states[node["optax"]]
-        if node["custom"] not in custom:
-            raise ValueError(
-                f"it needs your own {node['custom']!r}, since a file holds no code. "
-                f"Pass custom={{{node['custom']!r}: ...}}, as to save"
-            )
-        return custom[node["custom"]]
-
     def visit(node: Any) -> Any:
         if isinstance(node, list):
             return tuple(map(visit, node))
         if not isinstance(node, dict):
             return node
         if "array" in node:
-            return arrays[node["array"]]
-        if not node.keys() & {"kind", "optax", "custom"}:
+            array = arrays[node["array"]]
+            return array[()] if node.get("numpy") else _on_device(array)
+        if "kind" in node:
+            found = KINDS[_known(node["kind"], KINDS)]
+        elif "optax" in node:
+            found = _optax_class(node["optax"], tuple(node["fields"]))
+        elif "custom" not in node:
             ((form, content),) = node.items()
             return _CONTAINERS[_known(form, _CONTAINERS)](visit(content))
-        found = look_up(node)
+        elif (found := custom.get(node["custom"])) is None:  # type: ignore[assignment]
+            raise ValueError(
+                f"it needs your own {node['custom']!r}, since a file holds no code. "
+                f"Pass custom={{{node['custom']!r}: ...}}, as to save"
+            )
         if "fields" not in node:
             return found
-        names = field_names(found)
+        names = node["fields"] if found is dict else field_names(found)
         if names is None:
             raise ValueError(f"custom[{node['custom']!r}] is {found!r}; expected a dataclass")
         fields = {_known(name, names): visit(part) for name, part in node["fields"].items()}
@@ -168,23 +164,52 @@ def rebuild(description: Any, arrays: Mapping[str, Any], custom: Mapping[str, An
 
 def field_names(kind: Any) -> tuple[str, ...] | None:
     """The fields of a dataclass or a named tuple; `None` for anything else."""
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind) if field.init)
-    return getattr(kind, "_fields", None) if isinstance(kind, type) else None
+    return getattr(kind, "_fields", None)
+
+
+def _storable(value: Any, place: str) -> np.ndarray:
+    """An array in this machine's byte order, if its type is one that a file gives back."""
+    if not re.fullmatch(_DTYPES, value.dtype.name) or np.ma.is_masked(value):
+        raise TypeError(
+            f"{place} is a {type(value).__name__} of {value.dtype}; expected booleans, integers or "
+            "floats of 16 to 64 bits, with no mask. Convert it first."
+        )
+    return np.asarray(value, value.dtype.name, order="C")
+
+
+def _on_device(array: np.ndarray) -> jax.Array:
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        raise ValueError(
+            f"it holds {array.dtype} numbers, which would be rounded because x64 is off. "
+            'Call jax.config.update("jax_enable_x64", True) first'
+        )
+    return jax.device_put(array)
+
+
+def _optax_class(path: str, fields: tuple[str, ...]) -> type:
+    """The class of an optimiser's state, wherever optax has moved it.
+
+    If optax has renamed or changed it, a dictionary stands in, so that the rest of the file loads.
+    """
+    if not path.startswith("optax."):
+        raise ValueError(f"optax has no such {path}")
+    alike = {
+        place: kind
+        for place, kind in _optax_states().items()
+        if path.endswith(f".{kind.__name__}") and field_names(kind) == fields
+    }
+    return alike.get(path, next(iter(alike.values()), dict))
 
 
 def _optax_states() -> dict[str, type]:
     """The named tuples in which optax keeps its optimisers' states. Nothing is imported."""
-    kinds = (kind for kind in tuple.__subclasses__() if kind.__module__.startswith("optax."))
     return {
         f"{kind.__module__}.{kind.__name__}": kind
-        for kind in kinds
-        if field_names(kind) is not None
+        for kind in tuple.__subclasses__()
+        if kind.__module__.startswith("optax.")
     }
-
-
-def _is_name(key: Any) -> bool:
-    return isinstance(key, str) and key.isidentifier() and not key.startswith("__")
 
 
 def _known(name: str, options: Any) -> str:

@@ -36,47 +36,73 @@ def save(
     custom: Mapping[str, Any] | None = None,
     metadata: Any = None,
 ) -> None:
-    """Writes a model, a basis, an encoder, a posterior, a stream's state or a stack of one of them.
+    """Writes a model, or anything else that must outlive the process, to one file.
 
-    A dictionary may hold several, beside arrays, random keys and optimiser states:
-    `{"model": model, "opt_state": info.opt_state}` keeps a training run. A save that fails leaves
-    any earlier file whole.
+    A save that fails leaves any earlier file whole. Whatever it accepts, `load` gives back.
 
     Args:
         path: the file, such as `"model.safetensors"`.
-        model: what to save.
-        custom: names for the caller's own callables and classes. The file records only the names,
-            and `load` needs the same mapping.
-        metadata: anything that JSON can hold, for `load_metadata`.
+        model: a model, a basis, an encoder, a posterior, a stream's state, or a stack of one of
+            them. A dictionary may hold several, beside arrays, numbers, text, random keys and
+            optimiser states: `{"model": model, "opt_state": info.opt_state}` keeps a training run.
+        custom: names for your own callables and classes. The file records only the names, so
+            `load` needs the same mapping.
+        metadata: anything that JSON can hold, for `load_metadata`. Arrays become lists.
+
+    Raises:
+        TypeError: if `model` or `metadata` holds something that a file cannot.
+        ValueError: if `model` holds code that `custom` does not name.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     je.save(f"{folder}/run", {"basis": je.basis.constant(), "losses": np.ones(2)})
+        ...     print(je.load(f"{folder}/run"))
+        {'basis': Constant(), 'losses': array([1., 1.])}
     """
     if not _is_saved(model):
-        hint = " A fit returns (model, info): unpack it." if isinstance(model, tuple) else ""
         raise TypeError(
             f"model is a {type(model).__name__}; expected save(path, model), with a Model, a "
             "basis, an encoder, a posterior, a stream's state, or a dictionary such as "
-            f'{{"model": model, "opt_state": info.opt_state}}.{hint}'
+            '{"model": model, "opt_state": info.opt_state}. A fit returns (model, info): unpack it.'
         )
     if checks.is_traced(model):
         raise TypeError("model is traced; expected concrete arrays. Save outside jit and vmap.")
     description, arrays = describe(model, custom or {})
-    header = {"format": FORMAT, "version": str(VERSION), "description": json.dumps(description)}
-    try:
-        header["metadata"] = json.dumps(metadata, default=_as_json)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"metadata cannot be written as JSON: {error}. Convert it first.") from None
+    header = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "description": json.dumps(description),
+        "metadata": json.dumps(metadata, default=_as_json),
+    }
     header["sha256"] = _checksum(header, arrays)
     _write_atomically(Path(path).resolve(), safetensors.numpy.save(arrays, header))
 
 
 def load(path: str | os.PathLike[str], *, custom: Mapping[str, Any] | None = None) -> Any:
-    """What `save` wrote, bit for bit. Nothing in the file is run as code.
+    """Reads what `save` wrote, bit for bit. Nothing in the file is run as code.
+
+    Args:
+        path: the file.
+        custom: the callables and classes that were named to `save`, under the same names.
+
+    Returns:
+        What was saved. JAX arrays come back as JAX arrays, and NumPy's as NumPy's. An optimiser's
+        state whose class optax no longer has comes back as a dictionary of its fields.
 
     Raises:
         ValueError: if the file is damaged, foreign or from a newer release, if it needs a name
-            that `custom` lacks, or if it holds float64 while x64 is off.
+            that `custom` lacks, or if it holds a 64-bit JAX array while x64 is off.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     je.save(f"{folder}/waves", je.basis.functions(jnp.cos), custom={"cos": jnp.cos})
+        ...     basis = je.load(f"{folder}/waves", custom={"cos": jnp.cos})
+        >>> print(je.features(basis, [0.0]))
+        [[1.]]
     """
     with _opened(Path(path)) as (header, arrays):
-        arrays = jax.tree.map(_on_device, arrays)
         loaded = rebuild(json.loads(header["description"]), arrays, custom or {})
         if not _is_saved(loaded):
             raise TypeError("it describes no model, nor anything else that save writes")
@@ -84,7 +110,21 @@ def load(path: str | os.PathLike[str], *, custom: Mapping[str, Any] | None = Non
 
 
 def load_metadata(path: str | os.PathLike[str]) -> Any:
-    """The `metadata` given to `save`, or `None`. It needs neither `custom` nor x64."""
+    """Reads a file's metadata alone, which needs neither `custom` nor x64.
+
+    Args:
+        path: the file.
+
+    Returns:
+        The `metadata` that was given to `save`, as JSON gives it back, or `None`.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     je.save(f"{folder}/mean", je.basis.constant(), metadata={"rows": 240})
+        ...     print(je.load_metadata(f"{folder}/mean"))
+        {'rows': 240}
+    """
     with _opened(Path(path)) as (header, _):
         return json.loads(header.get("metadata", "null"))
 
@@ -97,7 +137,7 @@ def _is_saved(value: Any) -> bool:
 def _as_json(value: Any) -> Any:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")
+    raise TypeError(f"metadata is no JSON: it holds a {type(value).__name__}. Convert it first.")
 
 
 @contextlib.contextmanager
@@ -134,23 +174,13 @@ def _read(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
                 f"{VERSION}. Upgrade jaxelm to read a newer one"
             )
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if header["sha256"] != _checksum(header, arrays):
+    if header.pop("sha256") != _checksum(header, arrays):
         raise ValueError("it is damaged: its contents do not match its checksum")
     return header, arrays
 
 
-def _on_device(array: np.ndarray) -> jax.Array:
-    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        raise ValueError(
-            f"it holds {array.dtype} numbers, which would be rounded because x64 is off. "
-            'Call jax.config.update("jax_enable_x64", True) first'
-        )
-    return jax.device_put(array)
-
-
 def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
-    entries = sorted(entry for entry in header.items() if entry[0] != "sha256")
-    text = header["description"] if header["version"] == "1" else json.dumps(entries)
+    text = header["description"] if header["version"] == "1" else json.dumps(sorted(header.items()))
     digest = hashlib.sha256(text.encode())
     for name, array in sorted(arrays.items()):
         digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
