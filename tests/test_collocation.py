@@ -215,3 +215,147 @@ def test_a_nonlinear_problem_does_not_stop_a_step_short(key, rng):
         model, info = je.collocate(basis, conditions)
         assert info.ok
         np.testing.assert_allclose(je.predict(model, inner), jax.vmap(solution)(inner), atol=1e-11)
+
+
+def second_order(u, t, a, b, c, f):
+    return a * jax.grad(jax.grad(u))(t) + b * jax.grad(u)(t) + c * u(t) - f
+
+
+def boundary_problem(terms, length, at, values, f=0.0, points=60, basis=None, **options):
+    """a·u″ + b·u′ + c·u = f on [0, length], with values of u `at` some points."""
+    t = np.linspace(0, length, points)
+    columns = [term + 0 * t for term in (*terms, f(t) if callable(f) else f)]
+    basis = basis or {"activation": "sin", "scale": 2.0}
+    conditions = [(second_order, t, *columns), (equals, np.float64(at), np.float64(values))]
+    model, info = je.collocate(
+        je.basis.random(jax.random.key(0), t, 30, **basis), conditions, **options
+    )
+    return je.predict(model, length * FRESH), info
+
+
+def layer(width):
+    return lambda t: (np.exp((t - 1) / width) - np.exp(-1 / width)) / (1 - np.exp(-1 / width))
+
+
+# Each family, from easy to impossible for the basis: a, b and c, the length, and the solution.
+FAMILIES = {
+    "waves": [((1, 0, 1), length, np.sin) for length in (2, 10, 20, 30, 40, 60, 100)],
+    "growth": [((0, 1, -1), length, np.exp) for length in (2, 6, 10, 14, 18, 22, 30)],
+    "layers": [((width, -1, 0), 1, layer(width)) for width in np.geomspace(0.3, 1e-3, 9)],
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_solution_is_right_to_one_percent_or_flagged(family):
+    verdicts = []
+    for terms, length, solution in FAMILIES[family]:
+        at = np.array([0.0] if family == "growth" else [0.0, length])
+        found, info = boundary_problem(terms, length, at, solution(at))
+        error = distance(found, solution(length * FRESH))
+        assert error < 0.01 if info.ok else error > 1e-4
+        verdicts.append(info.status)
+    assert verdicts[0] == je.Status.OK and verdicts[-1] == je.Status.INACCURATE
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ((1, 0, np.pi**2), 1, [0, 1], [0, 0], 1.0),
+        ((1, 0, 1), 1, [0], [1]),
+        ((1, 0, 1), 1, [0], [0]),
+        ((1, 0, 0), 1, [1], [np.e], np.exp),
+        ((1, 0, 100), 1, [0, 1], [0, 1], 0.0, 4),
+    ],
+    ids=["no solution", "one end", "one end, zero", "one end, forced", "few points"],
+)
+def test_conditions_that_do_not_determine_one_solution_are_flagged(problem):
+    assert boundary_problem(*problem)[1].status == je.Status.UNDETERMINED
+
+
+def test_zero_is_a_solution_and_few_points_may_be_enough():
+    found, info = boundary_problem((1, 0, 1), 1, [0, 1], [0, 0])
+    assert info.ok and not found.any()
+    found, info = boundary_problem((1, 0, 1), 1, [0, 1], [0, np.sin(1)], points=14)
+    assert info.ok and distance(found, np.sin(FRESH)) < 1e-4
+
+
+def test_a_basis_with_kinks_is_flagged_though_its_residuals_are_small():
+    relu = {"activation": "relu"}
+    straight = boundary_problem((1, 0, 0), 1, [0, 1], [100, 50], basis=relu)
+    # Blind to u″, the units follow the right side, which happens to meet the ends.
+    bent = boundary_problem((-1, 0, 1), 1, [0, 1], [0, 0], lambda t: np.sin(np.pi * t), basis=relu)
+    assert straight[1].status == bent[1].status == je.Status.UNDETERMINED
+    assert bent[1].error < 0.01
+
+
+@pytest.mark.parametrize(("count", "noise"), [(10, 0.02), (60, 0.02), (60, 0.3)])
+def test_noise_in_observations_is_told_from_a_misfit(count, noise, rng):
+    at = rng.uniform(0, 6, count)
+    readings = np.sin(at) + noise * rng.normal(size=count)
+    found, info = boundary_problem((1, 0, 1), 6, at, readings)
+    assert info.ok and distance(found, np.sin(6 * FRESH)) < 2 * noise
+    assert boundary_problem((1, 0, 25), 6, at, readings)[1].status == je.Status.INACCURATE
+
+
+def test_sparse_readings_of_fast_waves_are_no_noise():
+    at = np.linspace(0, 100, 60)
+    assert boundary_problem((1, 0, 1), 100, at, np.sin(at))[1].status == je.Status.INACCURATE
+
+
+def test_a_complex_residual_is_solved():
+    def turning(u, t):
+        def z(t):
+            return u(t)[0] + 1j * u(t)[1]
+
+        return jax.jacfwd(z)(t) - 2j * z(t)
+
+    conditions = [(turning, T), (lambda u, t: u(t) - jnp.array([1, 0]), ZERO)]
+    model, info = je.collocate(sines(), conditions, outputs=2)
+    assert info.ok
+    assert distance(je.predict(model, FRESH), np.c_[np.cos(2 * FRESH), np.sin(2 * FRESH)]) < 1e-9
+
+
+def test_the_points_of_a_periodic_edge_may_have_fewer_coordinates(key, rng):
+    def joined(u, time):
+        return u(jnp.array([0.0, time])) - u(jnp.array([1.0, time]))
+
+    inner = rng.uniform(size=(250, 2))
+    conditions = [
+        (lambda u, p: jax.grad(u)(p).sum(), inner),
+        (equals, np.c_[T, 0 * T], np.sin(2 * np.pi * T)),
+        (joined, T),
+    ]
+    model, info = je.collocate(je.basis.random(key, inner, 90, activation="sin"), conditions)
+    wanted = np.sin(2 * np.pi * (inner[:, 0] - inner[:, 1]))
+    assert info.ok and distance(je.predict(model, inner), wanted) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        "jit",
+        "vmap",
+        "grad",
+        "jit vmap",
+        "vmap jit",
+        "jit grad",
+        "grad jit",
+        "vmap grad",
+        "grad vmap",
+    ],
+)
+def test_a_residual_may_close_over_a_traced_value(transforms):
+    basis = je.basis.polynomial(T, 10)
+
+    def transformed(function):
+        rate = np.array([0.5, 1.5]) if "vmap" in transforms else 1.5
+        for name in reversed(transforms.split()):
+            inner = function
+            function = getattr(jax, name)(
+                inner if name != "grad" else lambda r, f=inner: f(r).sum()
+            )
+        return function(rate)
+
+    found = transformed(lambda rate: je.as_function(decay(rate, basis)[0])(0.7))
+    np.testing.assert_allclose(found, transformed(lambda rate: jnp.exp(-0.7 * rate)), rtol=1e-6)

@@ -1,221 +1,227 @@
-"""Damped Gauss–Newton steps on a list of conditions, each step a ridge solve."""
+"""Gauss–Newton steps on a list of conditions. Each step is a ridge solve."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
+from jax.tree_util import Partial
 
 from jaxelm.core.trees import select
 from jaxelm.linalg.derivative import derived_as, no_derivative
-from jaxelm.linalg.products import nonzero, norm, probes, triangulate
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import norm, probes, triangulate
 from jaxelm.linalg.solver import solve_summary
-from jaxelm.linalg.step1_summarise.summary import Summary, exact_summary
-from jaxelm.linalg.step3_solve.solution import Penalty, Solution
-from jaxelm.models.collocation.conditions import Condition
-from jaxelm.runtime.chunks import fold_chunks, map_chunks, sum_chunks
-from jaxelm.runtime.sharding import device_count
-from jaxelm.runtime.stages import compiled, is_plain, repeat
+from jaxelm.linalg.step1_summarise.summary import Summary, by_qr
+from jaxelm.linalg.step3_solve.solution import Penalty
+from jaxelm.models.collocation.conditions import Condition, map_points
+from jaxelm.runtime.stages import compiled, repeat, when
+from jaxelm.training.line_search import backtrack
 
-_MOST_HALVINGS = 20
+# A sensitivity is measured along this many random directions. A balance needs no more precision.
 _PROBES = 4
+# A step that changes no sensitivity by more than this fraction has met a nearly linear problem.
 _STEADY = 1e-2
 
 
-class Objective(NamedTuple):
-    """The conditions, their weights or `None` to balance them at `start`, and the penalty."""
-
-    conditions: list[Condition]
-    weights: Array | None
-    start: Array
-    penalty: Penalty
-
-
 class Iterate(NamedTuple):
-    """Unknowns, what `measure` gives for them, and the root of the objective."""
+    """A value of the unknowns, and how the conditions stand there.
+
+    Attributes:
+        unknowns: the flattened readout.
+        residuals: for each condition, `(points, components)`, without weights.
+        sensitivities: for each condition, the norm of each component's Jacobian.
+    """
 
     unknowns: Array
-    norms: list[Array]
-    cost: Array
+    residuals: tuple[Array, ...]
+    sensitivities: tuple[Array, ...]
+
+
+class Objective(NamedTuple):
+    """The conditions, the root of the weight on each of their components, and the penalty."""
+
+    conditions: list[Condition]
+    factors: list[Array]
+    penalty: Penalty
+
+    def weighted(self, at: Iterate) -> list[Array]:
+        """Each condition's residuals times their factors."""
+        return [factor[None] * at.residuals[i] for i, factor in enumerate(self.factors)]
+
+    def penalised(self, at: Iterate) -> Array:
+        """The root of the penalty."""
+        return jnp.sqrt(self.penalty.alpha) * norm(self.penalty.weights * at.unknowns)
+
+    def cost(self, at: Iterate) -> Array:
+        """The root of the objective, which unlike the objective itself cannot overflow."""
+        return jnp.hypot(norm(jnp.concatenate(self.weighted(at), None)), self.penalised(at))
 
 
 class Progress(NamedTuple):
-    """The best iterate, and the step in hand: its linear problem and how far to go along it."""
+    """The best iterate so far, how many linear problems were solved, and whether to go on."""
 
     at: Iterate
-    linear: Solution
-    candidate: Array
-    halvings: Array
-    pending: Array
-    steps: Array
-    converged: Array
-    going: Array
+    steps: Any = 0
+    converged: Any = False
+    going: Any = True
 
 
-def minimise(objective: Objective, steps: int) -> Progress:
-    """At most so many `steps`, without derivatives."""
-    conditions, _, start, penalty = objective
-    plain, (factors, first) = is_plain(objective), _begin(objective, measure(conditions, start))
+class Linearisation(NamedTuple):
+    """What is kept of a step's linear problem.
 
-    def try_candidate(progress: Progress) -> Progress:
-        return _review(progress, measure(conditions, progress.candidate), factors, penalty)
+    Attributes:
+        triangle: the triangular factor of the Jacobian, with each column divided by its `scale`.
+        scale: the length of each column.
+        length: `(1,)`, the norm of the right side.
+        freedom: about how many unknowns it determines.
+    """
 
-    def advance(progress: Progress) -> Progress:
-        summary = _summarise(conditions, progress.at.unknowns, factors)
-        linear = solve_summary(summary, 1, penalty, False, rank="damped")
-        if plain:  # Only a derivative needs the factor, and stages copy what passes through them.
-            linear = linear._replace(inverse=linear.inverse._replace(triangle=None))  # type: ignore[arg-type]
-            progress = progress._replace(linear=None)  # type: ignore[arg-type]
-        progress = _propose(progress, linear)
-        return repeat(try_candidate, progress, lambda now: now.pending, _MOST_HALVINGS + 1)
-
-    if not plain:
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, first).linear)
-        first = first._replace(linear=blank)
-    return repeat(advance, first, lambda now: now.going, steps)
+    triangle: Any
+    scale: Array
+    length: Array
+    freedom: Array
 
 
-def differentiable(end: Progress, objective: Objective) -> Array:
-    """The unknowns, with the first derivative that keeps the objective's gradient at zero."""
-    inverse = end.linear.inverse
-    fixed = no_derivative((end.at.unknowns, inverse.triangle, inverse.scale), objective)
-    return derived_as(_newton_step, end.at.unknowns, (objective,), fixed)
+State = tuple[Progress, Linearisation]
 
 
 @compiled()
-def measure(conditions: list[Condition], unknowns: Array) -> list[Array]:
-    """For each condition, `(2, components)`: the norms of its residuals and of their Jacobian."""
-    directions = probes(len(unknowns), unknowns.dtype, _PROBES)
+def measure(conditions: list[Condition], unknowns: Array) -> Iterate:
+    """Evaluates the conditions, in one pass over their points."""
+    unknowns = unknowns.ravel()
 
-    def norms(condition: Condition) -> Array:
-        def add(total: Array, rows: Any, weights: Array) -> Array:
-            values, along = jax.linearize(lambda at: condition.residuals(at, rows), unknowns)
-            slopes = jax.vmap(along, in_axes=1)(directions)
-            both = (
-                jnp.where(weights[None, :, None] > 0, part, 0) for part in (values[None], slopes)
-            )
-            own = [norm(part.reshape(-1, condition.components), axis=0) for part in both]
-            return jnp.hypot(total, jnp.stack(own))
+    def of_condition(condition: Condition) -> tuple[Array, Array]:
+        def of_row(row: list[Array]) -> tuple[Array, Array]:
+            residual, along = jax.linearize(lambda at: condition.at(at, row)[0], unknowns)
+            return residual, jax.vmap(along, 1)(probes(len(unknowns), unknowns.dtype, _PROBES))
 
-        start, size = (
-            jnp.zeros((2, condition.components), unknowns.dtype),
-            condition.chunk(unknowns),
-        )
-        return fold_chunks(add, start, condition.rows, condition.weights, size, jnp.hypot)
+        residuals, slopes = map_points(of_row, condition.rows, unknowns)
+        return residuals, norm(slopes, axis=(0, 1))  # type: ignore[arg-type]
 
-    return [norms(condition) for condition in conditions]
-
-
-def _balance(norms: list[Array], weights: Array | None) -> list[Array]:
-    """The factor on each component of each condition: the root of its weight."""
-    if weights is not None:
-        return [jnp.sqrt(w) * jnp.ones_like(own[1]) for w, own in zip(weights, norms, strict=True)]
-    sizes = jnp.concatenate([own[1] for own in norms])
-    least = jnp.where(sizes > 0, sizes, jnp.inf).min()
-    return [jnp.where(own[1] > 0, jnp.minimum(least, own[1]) / nonzero(own[1]), 1) for own in norms]
-
-
-def _cost(residuals: Array, unknowns: Array, penalty: Penalty) -> Array:
-    return norm(jnp.append(residuals, jnp.sqrt(penalty.alpha * penalty.weights) * unknowns))
-
-
-def _iterate(
-    unknowns: Array, norms: list[Array], factors: list[Array], penalty: Penalty
-) -> Iterate:
-    weighted = [factor * own[0] for factor, own in zip(factors, norms, strict=True)]
-    return Iterate(unknowns, norms, _cost(jnp.concatenate(weighted), unknowns, penalty))
+    return Iterate(unknowns, *zip(*map(of_condition, conditions), strict=True))
 
 
 @compiled(cold=True)
-def _begin(objective: Objective, norms: list[Array]) -> tuple[list[Array], Progress]:
-    factors, zero, no = _balance(norms, objective.weights), np.int32(0), np.False_
-    at = _iterate(objective.start, norms, factors, objective.penalty)
-    return factors, Progress(at, None, at.unknowns, zero, no, zero, no, ~no)  # type: ignore[arg-type]
+def prepare(at: Iterate, weights: Array | None) -> tuple[list[Array], State]:
+    """The factors of an `Objective`, and the state before the first step.
+
+    Without `weights`, every component is made as sensitive as the least sensitive one.
+    """
+    sizes = jnp.concatenate(at.sensitivities)
+    least = sizes.min(where=sizes > 0, initial=jnp.finfo(sizes.dtype).max)
+    factors = [
+        least / jnp.fmax(own, least) if weights is None else jnp.full_like(own, weights[i] ** 0.5)
+        for i, own in enumerate(at.sensitivities)
+    ]
+    # A loop's state keeps one shape, so arrays of that shape stand in for the linear problem.
+    return factors, (
+        Progress(at),
+        Linearisation(jnp.diag(at.unknowns), at.unknowns, least[None], least),
+    )
+
+
+def minimise(objective: Objective, start: State, steps: int) -> State:
+    """Takes at most so many `steps`. The result has no derivatives."""
+
+    def advance(state: State) -> State:
+        last = state[0]
+        summary = _linearise(objective, last.at.unknowns)
+        solved = solve_summary(summary, 1, objective.penalty, False, rank="damped")
+        linear = Linearisation(*solved.inverse[:2], solved.length, solved.freedom)
+        tried = measure(objective.conditions, solved.coef)
+        whole, least_fall, overshot = _review(objective, last, tried, solved.residual, linear.scale)
+        shorten = partial(_shorten, objective, last.at, whole, least_fall, overshot)
+        return when(overshot, shorten, whole), linear
+
+    return repeat(advance, start, lambda state: state[0].going, steps)
 
 
 @compiled()
-def _summarise(conditions: list[Condition], unknowns: Array, factors: list[Array]) -> Summary:
-    """Of the linearised problem. It is solved for the new unknowns, which the penalty is on."""
-    width, dtype = len(unknowns) + 1, unknowns.dtype
+def _linearise(objective: Objective, unknowns: Array) -> Summary:
+    """The summary of the linear problem for the next unknowns, to which the penalty applies."""
 
-    def include(triangle: Array, condition: Condition, factor: Array) -> Array:
-        def linearised(rows: Any) -> Array:
-            jacobian, residuals = condition.linearise(unknowns, rows)
-            targets = (jacobian * unknowns[None, None]).sum(axis=2) - residuals
-            return factor[None, :, None] * jnp.concatenate([jacobian, targets[..., None]], axis=2)
+    def summarise(condition: Condition, factor: Array) -> Summary:
+        # The solver takes one row for each component at each point.
+        rows = [part.repeat(len(factor), axis=0) for part in condition.rows]
+        components = jnp.arange(len(rows[0])) % len(factor)
+        expand = Partial(_linear_rows, condition, factor, unknowns)
+        no_targets = jnp.zeros((len(components), 0), factor.dtype)
+        return by_qr(Problem(expand, (rows, components), no_targets, rows[0]), False)
 
-        def absorb(total: Array, rows: Any, weights: Array) -> Array:
-            block = map_chunks(linearised, rows, condition.chunk(unknowns))
-            block = jnp.where(weights[:, None, None] > 0, block, 0)
-            return triangulate(total, block.reshape(-1, width))
-
-        size, none = condition.chunk(unknowns, least=4 * width), jnp.zeros_like(triangle)
-        if device_count(condition.rows) == 1:
-            return fold_chunks(absorb, triangle, *condition[2:], size, triangulate)
-        return triangulate(triangle, fold_chunks(absorb, none, *condition[2:], size, triangulate))
-
-    triangle = jnp.zeros((width, width), dtype)
-    for pair in zip(conditions, factors, strict=True):
-        triangle = include(triangle, *pair)
-    count = sum(each.weights.sum(dtype=dtype) * each.components for each in conditions)
-    tally = jnp.array([count, count, 0], dtype)
-    return exact_summary(jnp.zeros(width, dtype), jnp.pad(triangle, (1, 0)), tally)
+    parts = list(map(summarise, objective.conditions, objective.factors))
+    return parts[0]._replace(rows=triangulate(*(part.rows for part in parts)))
 
 
-@compiled(cold=True)
-def _propose(last: Progress, linear: Solution) -> Progress:
-    """In a sweep, a member that has stopped stays as it is."""
-    linear = linear if last.linear is None else select(last.going, linear, last.linear)
-    last = last._replace(candidate=linear.coef[:, 0], halvings=0 * last.halvings)
-    return last._replace(
-        linear=linear, steps=last.steps + last.going.astype(jnp.int32), pending=last.going
-    )
+def _linear_rows(condition: Condition, factor: Array, unknowns: Array, rows: Any) -> Array:
+    """Rows of the Jacobian `J`, with the right side `J @ unknowns − residual` as a last column."""
+
+    def of_row(pair: Any) -> Array:
+        row, component = pair
+        residual, slope = jax.value_and_grad(
+            lambda at: (factor * condition.at(at, row)[0])[component]
+        )(unknowns)
+        return jnp.append(slope, (slope * unknowns).sum() - residual)
+
+    return map_points(of_row, rows, unknowns)
 
 
 @compiled(cold=True)
-def _review(last: Progress, norms: list[Array], factors: list[Array], penalty: Penalty) -> Progress:
-    """Takes the candidate, or halves the step. A first step that does as predicted is the last."""
-    tried, coef = _iterate(last.candidate, norms, factors, penalty), last.linear.coef[:, 0]
-    predicted, eps = _cost(last.linear.residual, coef, penalty), jnp.finfo(coef.dtype).eps
-    rounding = 20 * eps * norm(last.linear.inverse.scale * coef) + eps ** (2 / 3) * predicted
-    # Huge coefficients make `rounding` huge too, so the step must also leave the slopes alone.
-    before, now = (jnp.concatenate([own[1] for own in at.norms]) for at in (last.at, tried))
-    steady = (last.halvings == 0) & (jnp.abs(now - before) <= _STEADY * before).all()
-    as_predicted, promised = jnp.abs(tried.cost - predicted) <= rounding, last.at.cost - predicted
-    converged = steady & ((as_predicted & (last.steps == 1)) | (promised <= rounding))
-    # Armijo's rule.
-    enough = jnp.maximum(promised, 0) / 2 ** (2 + last.halvings).astype(coef.dtype)
-    taken = (steady & as_predicted) | (tried.cost < last.at.cost - enough)
-    again = ~taken & ~converged & (last.halvings < _MOST_HALVINGS) & jnp.isfinite(predicted)
-    after = last._replace(
-        at=select(taken, tried, last.at),
-        candidate=(last.at.unknowns + last.candidate) / 2,
-        halvings=last.halvings + 1,
-        pending=again,
-        converged=converged,
-        going=again | (taken & ~converged),
-    )
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(last.pending, a, b), after, last)
+def _review(
+    objective: Objective, last: Progress, tried: Iterate, linear_residual: Array, scale: Array
+) -> tuple[Progress, Array, Array]:
+    """The progress after a whole step, how far the cost had to fall, and whether it fell less."""
+    before, now = objective.cost(last.at), objective.cost(tried)
+    predicted = jnp.hypot(linear_residual[0], objective.penalised(tried))
+    eps = jnp.finfo(scale.dtype).eps
+    # What rounding does to the cost: through cancelling coefficients, and through its own sum.
+    rounding = 20 * eps * norm(scale * tried.unknowns) + eps ** (2 / 3) * predicted
+    # Huge coefficients make `rounding` huge too, so the step must also leave the Jacobian alone.
+    old, new = map(jnp.concatenate, (last.at.sensitivities, tried.sensitivities))
+    steady = (abs(new - old) <= _STEADY * old).all()
+    as_predicted = steady & (abs(now - predicted) <= rounding)
+    # A first step that does as predicted has solved a linear problem.
+    converged = (as_predicted & (last.steps == 0)) | (steady & (before - predicted <= rounding))
+    # In a sweep, a fit that has stopped stays as it is.
+    after = select(last.going, Progress(tried, last.steps + 1, converged, ~converged), last)
+    least_fall = jnp.maximum(before - predicted, 0) / 4
+    return after, least_fall, after.going & ~as_predicted & ~(now < before - least_fall)
+
+
+@compiled()
+def _shorten(
+    objective: Objective, start: Iterate, whole: Progress, least_fall: Array, overshot: Array
+) -> Progress:
+    """Goes only part of the way from `start`. In a sweep, a fit that has not `overshot` stays."""
+
+    def along(length: Array) -> Iterate:
+        step = whole.at.unknowns - start.unknowns
+        return measure(objective.conditions, start.unknowns + length * step)
+
+    length = backtrack(lambda at: objective.cost(along(at)), objective.cost(start), least_fall)
+    shorter = whole._replace(at=select(length > 0, along(length), start), going=length > 0)
+    return select(overshot, shorter, whole)
+
+
+def differentiable(objective: Objective, at: Iterate, linear: Linearisation) -> Iterate:
+    """The last iterate, with the first derivative that keeps the objective's gradient at zero."""
+    inputs = jax.tree.map(jnp.real, objective)
+    fixed = no_derivative((at.unknowns, linear.triangle, linear.scale), inputs)
+    unknowns = derived_as(_newton_step, at.unknowns, (objective,), fixed)
+    return measure(objective.conditions, unknowns)
 
 
 def _newton_step(objective: Objective, unknowns: Array, triangle: Array, scale: Array) -> Array:
-    conditions, weights, start, penalty = objective
-    factors = _balance(measure(conditions, start), weights)
+    """Zero at a minimum. Its derivative in the objective says how the minimum moves."""
 
     def half_squares(at: Array) -> Array:
-        def part(condition: Condition, factor: Array) -> Array:
-            def term(rows: Any, weights: Array) -> Array:
-                values = factor[None] * condition.residuals(at, rows)
-                return jnp.square(jnp.where(weights[:, None] > 0, values, 0)).sum()
+        residuals = jnp.concatenate(objective.weighted(measure(objective.conditions, at)), None)
+        return jnp.square(residuals).sum() / 2
 
-            return sum_chunks(term, condition.rows, condition.weights, condition.chunk(at))
-
-        penalised = penalty.alpha * (penalty.weights * at * at).sum()
-        return sum(map(part, conditions, factors), penalised) / 2
-
+    penalty = objective.penalty
+    gradient = jax.grad(half_squares)(unknowns) + penalty.alpha * penalty.weights * unknowns
     # Normal equations square the condition number, so they need the root of a solve's damping.
     damping = jnp.finfo(scale.dtype).eps ** 0.5 * jnp.eye(len(scale), dtype=scale.dtype)
-    gradient = jax.grad(half_squares)(unknowns) / scale
-    return -cho_solve((triangulate(damping, triangle), False), gradient) / scale
+    return -cho_solve((triangulate(damping, triangle), False), gradient / scale) / scale
