@@ -20,7 +20,8 @@ import pytest
 import safetensors.numpy
 
 import jaxelm as je
-from jaxelm.basis.combined import Composite
+from jaxelm.basis.base import PreciseBasis
+from jaxelm.basis.combined import Captured, Composite
 from jaxelm.files import description, storage
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.training.forms import Form
@@ -92,7 +93,8 @@ def test_every_built_in_basis_has_a_name_and_a_fixture():
         found += [sub for sub in kind.__subclasses__() if sub.__module__.startswith("jaxelm.")]
     # A form exists only while its basis is trained.
     kept = {kind for kind in found if not inspect.isabstract(kind) and not issubclass(kind, Form)}
-    assert kept - {Composite} <= {*description.KINDS.values()}
+    # Two are only parents of others, and `Captured` holds traced code, which no file does.
+    assert kept - {Composite, PreciseBasis, Captured} <= {*description.KINDS.values()}
     stored = b"".join(file.read_bytes() for file in FIXTURES.glob("*.safetensors"))
     for name in description.KINDS:
         assert rf"\"kind\": \"{name}\"".encode() in stored

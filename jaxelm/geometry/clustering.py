@@ -12,7 +12,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
 from jaxelm.core.typing import Numbers, Table
-from jaxelm.geometry.scaling import Scaler, draw_rows, row_shares, scaler_and_varying
+from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import pad_rows, trim_rows
@@ -22,6 +22,7 @@ from jaxelm.runtime.stages import compiled, constant, repeat, staged
 STEPS = 300
 # Lloyd's steps end when the centres' squared movement is this share of an input's variance.
 _TOLERANCE = 1e-4
+_BLOCK_ROWS = 128
 
 
 class Clusters(NamedTuple):
@@ -217,7 +218,7 @@ def _plus_plus_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     columns, squared_norms = z.T, jnp.square(z).sum(axis=1)
 
     def add_center(squares: Array, uniform: Array) -> tuple[Array, Array]:
-        rows = draw_rows(jnp.cumsum(shares * squares), uniform)
+        rows = _draw_by_blocks(shares * squares, uniform)
         drawn, drawn_norms = take_rows((z, squared_norms), rows)
         to_rows = matmul(-2 * drawn, columns) + drawn_norms[:, None] + squared_norms[None]
         options = jnp.clip(to_rows, 0, squares[None])
@@ -227,3 +228,15 @@ def _plus_plus_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     # No row is farther than this from another, so the first draw goes by weight alone.
     farthest = jnp.full_like(squared_norms, 4 * squared_norms.max())
     return take_rows(z, lax.scan(add_center, farthest, draws.astype(z.dtype))[1])
+
+
+def _draw_by_blocks(odds: Array, uniform: Array) -> Array:
+    """Rows drawn by their odds: first a block, then a row in it. One long running sum is slow."""
+    blocks = jnp.pad(odds, (0, -len(odds) % _BLOCK_ROWS)).reshape(-1, _BLOCK_ROWS)
+    totals = blocks.sum(axis=1)
+    ends = jnp.cumsum(totals)
+    targets = uniform * ends[-1]
+    block = (ends[None, :-1] <= targets[:, None]).sum(axis=1)
+    targets = targets - (ends - totals)[block]
+    row = (jnp.cumsum(blocks[block], axis=1)[:, :-1] <= targets[:, None]).sum(axis=1)
+    return jnp.minimum(block * _BLOCK_ROWS + row, len(odds) - 1)

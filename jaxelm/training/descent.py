@@ -161,8 +161,8 @@ def _evaluate(objective: Any, params: PyTree, step: Array) -> Point:
 @compiled(cold=True)
 def _init(setup: _Setup, params: PyTree, given: OptState | None, steps: int) -> _Run:
     """A run that has not yet evaluated its parameters."""
-    optimizer = build_optimizer(setup.optimizer, setup.learning_rate)
     with explain_failures():
+        optimizer = build_optimizer(setup.optimizer, setup.learning_rate)
         state = OptState(jnp.int32(0), optimizer.init(params))
     if given is not None and _layout(given) != _layout(state):
         raise ValueError(

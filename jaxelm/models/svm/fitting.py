@@ -85,7 +85,7 @@ def fit_svm(
     rows = len(data.y)
     checks.memory(
         f"A support vector machine on {rows:,} rows",
-        3 * rows**2 * float_type(data.numbers).itemsize,
+        4 * rows**2 * float_type(data.numbers).itemsize,
         max_bytes,
         "Use fit_rbf or fit_elm with classes=2",
     )
