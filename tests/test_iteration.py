@@ -53,6 +53,24 @@ def test_the_sketch_leaves_no_trace(problem, rng, whole_passes, intercept, order
     assert all(map(lambda a, b: distance(a, b) < 1e-3, je.predict(model, x).T, wanted.T))
 
 
+@pytest.mark.parametrize("alpha", [1e-3, 1.0])
+def test_columns_that_one_row_determines_are_solved(rng, alpha):
+    a = np.float32(rng.normal(size=(ROWS, UNITS)))
+    a[:, 16:] = 0
+    a[rng.choice(ROWS, UNITS - 16, replace=False), np.arange(16, UNITS)] = 1
+    b = np.float32(a @ rng.normal(scale=10, size=UNITS) + 0.1 * rng.normal(size=ROWS))
+    coef, info = je.ridge(a, b, alpha)
+    assert info.ok
+    assert np.abs(a @ (coef - references.ridge(a, b, alpha)[0])).max() < 0.03
+
+
+def test_the_evidence_is_that_of_the_rows_and_not_of_the_sketch(problem, whole_passes):
+    basis, x, y = problem
+    info = je.fit(basis, x, y, alpha=0.1)[1]
+    assert not whole_passes
+    assert info.evidence == pytest.approx(references.evidence(je.features(basis, x), y, 0.1), abs=1)
+
+
 def test_a_penalty_chosen_on_the_sketch_suits_the_rows(problem, whole_passes):
     basis, x, y = problem
     weights = np.float32(np.arange(ROWS) < 24_000)

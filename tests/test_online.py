@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxelm as je
-from tests.references import distance
+from tests.references import distance, ridge, slopes
 
 RNG = np.random.default_rng(0)
 X = np.float32(RNG.normal(size=(100_000, 3)))
@@ -72,17 +72,40 @@ def test_a_sweep_and_the_gradient_in_the_new_targets():
     precision = H[:20].T @ H[:20] + np.diag(np.r_[np.full(40, 0.01), 0])
     smoother = H[:20] @ np.linalg.solve(precision, H[-1])
     targets = np.stack([Y[3:20], np.nan * Y[3:20]])
-    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(fitted)))(targets)
+    values, found = jax.jit(jax.vmap(jax.value_and_grad(fitted)))(targets)
     np.testing.assert_allclose(values[0], smoother @ Y[:20], rtol=1e-3)
-    assert distance(slopes[0], smoother[3:]) < 1e-3 and np.isnan(values[1])
+    assert distance(found[0], smoother[3:]) < 1e-3 and np.isnan(values[1])
 
 
-def test_a_derivative_through_the_first_rows_is_nan_not_partial():
-    def fitted(x):
-        posterior, _ = je.fit_posterior(BASIS, x, Y[:3], alpha=0.01, noise=0.1)
-        return je.observe(posterior, X[3:4], Y[3:4]).model.coef.sum()
+def test_the_derivative_reaches_the_first_rows():
+    def fitted(weight):
+        first = begun(weights=weight * np.ones(3, np.float32))
+        return je.predict(je.observe(first, X[3:20], Y[3:20]).model, X[-1:])[0]
 
-    assert np.isnan(jax.jit(jax.grad(fitted))(X[:3])).all()
+    def wanted(weight):
+        weights = np.r_[np.repeat(weight, 3), np.ones(17)]
+        coef, level = ridge(H[:20, :40], Y[:20], 0.01, weights, intercept=True)
+        return H[-1, :40] @ coef + level
+
+    assert jax.jit(jax.grad(fitted))(0.02) == pytest.approx(slopes(wanted, [0.02])[0], rel=1e-2)
+
+
+@pytest.mark.slow
+def test_a_million_sorted_rows_stay_near_the_batch_answer():
+    rng = np.random.default_rng(1)
+    x = np.float32(rng.normal(size=(1_000_000, 3)))
+    x = x[np.argsort(x[:, 0])]
+    y = np.float32(np.sin(x[:, 0]) + x[:, 1] * x[:, 2] + 0.1 * rng.normal(size=len(x)))
+    basis = je.basis.random(jax.random.key(0), X[:100], 12)
+    first, _ = je.fit_posterior(basis, x[:100], y[:100], alpha=0.01, noise=0.1)
+    posterior = je.observe(first, x[100:], y[100:])
+    h, new = (np.c_[np.float64(je.features(basis, v)), np.ones(len(v))] for v in (x, X[:200]))
+    covariance = np.linalg.inv(h.T @ h + np.diag(np.r_[np.full(12, 0.01), 0]))
+    assert distance(je.predict(posterior.model, X[:200]), new @ covariance @ (h.T @ y)) < 1e-4
+    deviation = 0.1 * np.sqrt((new @ covariance * new).sum(axis=1))
+    np.testing.assert_allclose(
+        je.predict_std(posterior, X[:200], with_noise=False), deviation, rtol=1e-4
+    )
 
 
 def test_an_improper_posterior_is_refused_or_gives_nan():

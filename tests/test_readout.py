@@ -122,6 +122,21 @@ def test_the_error_estimate_grows_with_the_folds_of_a_long_qr(rng, key):
     assert info.error / 20 < error < 2 * info.error
 
 
+@pytest.mark.slow
+def test_millions_of_rows_are_not_lost_beside_the_triangle(rng):
+    x = rng.standard_normal((4_000_000, 3), np.float32)
+    y, basis = x @ np.float32([1, 2, 3]) + 4, je.basis.linear(x[:9], standardize=False)
+    model, info = je.fit(basis, x, y, alpha=0.0)
+    assert distance(model.coef, [1, 2, 3]) < info.error < 1e-5
+    assert je.cross_validate(basis, x, y, [0.0], folds=2).score[0] < 1e-5**2
+
+
+def test_the_targets_of_many_classes_count_against_the_memory_limit(key):
+    x, y = np.linspace(0, 1, 200_000, dtype=np.float32), np.arange(200_000) % 1000
+    with pytest.raises(ValueError, match=r"stream\.fit"):
+        je.fit_elm(key, x, y, classes=1000, max_bytes=2**28)
+
+
 def test_a_cubic_far_from_zero():
     x = np.arange(2000, 2011)
     model, info = je.fit(je.basis.polynomial(x, 3), x, (x - 2005) ** 3, alpha=0)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxelm as je
+from tests import references
 
 TALL, WIDE = (30, 6), (12, 20)
 
@@ -76,14 +77,89 @@ def test_misuse_is_refused():
         je.fit_posterior(model.basis, x, x, noise=[1, 2])
 
 
-def test_an_unknown_derivative_is_nan_and_the_model_keeps_its_own(rng):
+@pytest.mark.parametrize(("shape", "noise"), [(TALL, None), (WIDE, None), (WIDE, 0.5)])
+def test_the_deviation_has_a_gradient_in_the_basis_the_penalty_and_the_weights(rng, shape, noise):
+    x, y, w, new = sample(rng, shape)
+    mixing = np.float32(rng.normal(size=(shape[1], shape[1])) / 4)
+
+    def outputs(numbers):
+        basis = je.basis.neurons(numbers[0] * mixing, 0 * mixing[0], activation="tanh")
+        weights = w * (1 + numbers[2] * w)
+        posterior, _ = je.fit_posterior(basis, x, y, alpha=numbers[1], noise=noise, weights=weights)
+        return je.predict_std(posterior, new).sum(), je.predict(posterior.model, new).sum()
+
+    def wanted(numbers):
+        h, h_new = (np.tanh(numbers[0] * (np.float64(rows) @ mixing)) for rows in (x, new))
+        mean, estimate, variance = bayes(h, y, w * (1 + numbers[2] * w), h_new, numbers[1])
+        return np.array(
+            [np.outer(np.sqrt(1 + variance), [noise] * 2 if noise else estimate).sum(), mean.sum()]
+        )
+
+    start = np.float32([1, 2, 0.1])
+    found = jax.jit(jax.jacrev(outputs))(start)
+    np.testing.assert_allclose(found, references.slopes(wanted, start).T, rtol=2e-3, atol=1e-4)
+
+
+def test_a_derivative_that_is_not_known_is_nan(rng):
     x, y, w, new = sample(rng, TALL)
+    x[:, 1] = x[:, 0]
+    new[:, 1] = new[:, 0]
+    basis = je.basis.linear(x, standardize=False)
 
-    def outputs(alpha):
-        posterior, _ = posterior_of(x, y, w, alpha=alpha, noise=1.0)
-        return je.predict_std(posterior, new), je.predict(posterior.model, new)
+    def deviations(w):
+        state = je.stream.update(je.stream.init(basis, x, y), x, y, weights=w)
+        both = je.stream.posterior(state, alpha=2.0), posterior_of(x, y, w, alpha=0.0)
+        return [je.predict_std(posterior, new) for posterior, _ in both]
 
-    of_std, of_mean = jax.jit(jax.jacfwd(outputs))(2.0)
-    up, down = (bayes(x, y, w, new, alpha)[0] for alpha in (2.001, 1.999))
-    assert np.isnan(of_std).all()
-    np.testing.assert_allclose(of_mean, (up - down) / 0.002, atol=1e-5)
+    assert np.isnan(jax.jit(lambda w: jax.jvp(deviations, (w,), (w,))[1])(w)).all()
+
+
+def streamed(basis, x, y, weights=None, **options):
+    state = je.stream.update(je.stream.init(basis, x, y), x, y, weights=weights)
+    return je.stream.posterior(state, **options)
+
+
+@pytest.mark.parametrize("fit", [je.fit_posterior, streamed])
+@pytest.mark.parametrize("noise", [1e-2, 1e-3, 1e-5])
+def test_the_penalty_suits_a_known_noise(fit, noise):
+    covered = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = np.float32(rng.random((515, 2)))
+        y = np.sin(6 * x[:, 0]) * np.cos(4 * x[:, 1])
+        basis = je.basis.random(jax.random.key(seed), x[:15], 300)
+        posterior, info = fit(basis, x[:15], y[:15], noise=noise)
+        errors = np.abs(je.predict(posterior.model, x[15:]) - y[15:])
+        assert info.ok
+        covered.append(np.mean(errors < 1.96 * je.predict_std(posterior, x[15:])))
+    assert np.mean(covered) > 0.8
+
+
+@pytest.mark.parametrize("fit", [je.fit_posterior, streamed])
+def test_whole_weights_are_precisions(rng, fit):
+    x, y, _, new = sample(rng, TALL)
+    w, basis = np.float32([4, 16] * 15), je.basis.linear(x, standardize=False)
+    posterior, info = fit(basis, x, y, weights=w)
+    _, noise, variance = bayes(x, y, w, new, float(info.alpha))
+    wanted = np.outer(np.sqrt(1 / 4 + variance), noise)
+    np.testing.assert_allclose(je.predict_std(posterior, new, weights=[4] * 5), wanted, rtol=1e-4)
+    assert info.alpha == fit(basis, x, y, weights=1.001 * w)[1].alpha
+
+
+@pytest.mark.parametrize(("shape", "alpha"), [(TALL, 2.0), (WIDE, 2.0), (WIDE, 1e-10)])
+def test_samples_have_the_posteriors_mean_and_covariance(rng, key, shape, alpha):
+    x, y, w, new = sample(rng, shape)
+    posterior, _ = posterior_of(x, y, w, alpha=alpha, noise=[1.0, 2.0])
+    models = je.sample(key, posterior, 4000)
+    curves = np.float64(jax.vmap(je.predict, (0, None))(models, new))
+    mean, _, variance = bayes(x, y, w, new, alpha)
+    scores = (curves - mean) / np.outer(np.sqrt(variance), [1, 2])
+    np.testing.assert_allclose(scores.mean(axis=0), 0, atol=0.06)
+    np.testing.assert_allclose(scores.std(axis=0), 1, atol=0.05)
+    assert abs(np.corrcoef(scores[:, 0].T)[0, 1]) < 0.06
+
+
+def test_an_improper_posterior_has_no_samples(rng, key):
+    x, y, w, _ = sample(rng, WIDE)
+    with pytest.raises(ValueError, match="positive alpha"):
+        je.sample(key, posterior_of(x, y, w, alpha=0.0, noise=[1.0, 2.0])[0], 2)

@@ -14,10 +14,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt
+from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step4_correct.iteration import invert, precondition, residual_moments
+from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 
 # The coefficients, and the intercept of the centred problem.
 Unknowns = tuple[Array, Array]
@@ -27,15 +29,58 @@ Tree = TypeVar("Tree")
 def differentiable(
     solution: Solution, problem: Problem, penalty: Penalty, intercept: bool, squared: bool = False
 ) -> Solution:
-    """`solution`, with coefficients that follow the problem and the penalty.
+    """`solution`, with coefficients, and the parts of its evidence, that follow
+    the problem and the penalty.
 
     `squared` says that its factor came from a Gram matrix.
     """
-    alpha = solution.alpha if penalty.alpha is None else penalty.alpha
-    weights = jnp.ones_like(solution.means[0]) if penalty.weights is None else penalty.weights
-    coef, level = _root(intercept, squared, solution, (problem, alpha * weights))
+    moving = solution if penalty.alpha is None else solution._replace(alpha=penalty.alpha)
+    inputs = problem, moving.diagonal(penalty)[:, 0]
+    coef, level = _root(intercept, squared, solution, inputs)
     offset = solution.means[1] + level - matmul(solution.means[0], coef)
-    return solution._replace(coef=coef, intercept=offset, alpha=alpha)
+    # Beyond first order, the rows of a wide problem leave the span that its factor covers.
+    one = 1.0 if solution.inverse.span is None else no_derivative(jnp.float32(1), inputs)
+    residual, log_det = derived_as(
+        functools.partial(_evidence_parts, intercept),
+        (solution.residual, solution.log_det),
+        (*inputs, (coef, level)),
+        (solution, one),
+    )
+    return moving._replace(coef=coef, intercept=offset, residual=residual, log_det=log_det)
+
+
+# As a checkpoint, this costs a reverse derivative nothing unless the evidence takes part in it.
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _evidence_parts(
+    intercept: bool, problem: Problem, diagonal: Array, at: Unknowns, solution: Solution, one: Array
+) -> tuple[Array, Array]:
+    """`residual`, and `log_det` up to a constant, from the rows."""
+    root, length = solution.inverse.root(), solution.length
+    lower, _ = whitened_factor(problem, diagonal, root, solution.means, intercept)
+    log_det = 2 * jnp.log(jnp.diagonal(lower)).sum() - jnp.log(nonzero(diagonal[: len(root)])).sum()
+    squares = residual_moments(problem, solution.means, at, unit=length)[3]
+    return length * safe_sqrt(squares), one * log_det
+
+
+def whitened_factor(
+    problem: Problem, diagonal: Array, root: Array, means: Any, intercept: bool
+) -> tuple[Array, Array]:
+    """The Cholesky factor of `root · A · rootᵀ`, and the matrix's column means.
+
+    `A` is the centred Gram matrix plus the penalty. With a constant `root` of its inverse, the
+    factor is near the identity, and so is safe to differentiate however ill-conditioned `A` is.
+    """
+
+    def term(pairs: Any, weights: Array) -> tuple[Array, Array]:
+        matrix = problem.centred(pairs, means)[0]
+        white = matmul(root, matrix)
+        return matmul(white * weights[None], white.T), matmul(matrix, weights)
+
+    gram, sums = sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width, 512))
+    drift = intercept * sums / problem.weights.sum()
+    gram += matmul(root * diagonal[None], root.T)
+    gram -= jnp.outer(matmul(root, drift), matmul(root, sums))
+    return jnp.linalg.cholesky(gram), means[0] + drift
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -58,7 +103,7 @@ def _root_jvp(
     dual = _dual(solution, problem) if may_be_unseen else None
 
     def descent(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
-        gradient, total, reach = residual_moments(problem, means, at, dual)
+        gradient, total, reach, _ = residual_moments(problem, means, at, dual)
         return (gradient - diagonal[:, None] * at[0], total if intercept else -at[1]), reach
 
     def curvature(step: Array) -> Array:
@@ -85,7 +130,8 @@ def _root_jvp(
         # The solution of least norm stays within the span of the rows, and turns with it.
         turns = (beyond_span == 0) if inverse.span is not None else (inverse.null.size > 0)
         coef = coef + jnp.where(turns, inverse.unseen(reach), 0)
-        coef = coef * _first_order_only(turns, unknowns[0])
+        # The next derivative would be wrong.
+        coef = coef * no_derivative(jnp.ones((), coef.dtype), unknowns[0], where=turns)
     return unknowns, (coef, level)
 
 
@@ -98,7 +144,7 @@ def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
     if inverse.span is None:
         return inverse(coef), jnp.zeros((), coef.dtype)
     resolved = solution.residual > 100 * jnp.finfo(coef.dtype).eps * solution.length
-    resolved &= (solution.alpha > 0) & (inverse.null is None or inverse.null.size == 0)
+    resolved &= (solution.alpha > 0) & (nullity(inverse) == 0)
     gain = jnp.where(resolved, 1 / nonzero(solution.alpha), 0)[None]
     at = coef, jnp.zeros_like(solution.intercept)
     gradient = residual_moments(lax.stop_gradient(problem), solution.means, at, None)[0]
@@ -109,18 +155,6 @@ def _gain_beyond_span(solution: Solution) -> Array:
     """`1 / alpha`, or zero where that would magnify rounding too much."""
     floor = jnp.finfo(solution.coef.dtype).eps ** 0.25 * norm(solution.inverse.scale)
     return jnp.where(jnp.sqrt(solution.alpha) > floor, 1 / nonzero(solution.alpha), 0)
-
-
-@jax.custom_jvp
-def _first_order_only(flag: Array, coef: Array) -> Array:
-    """One. Its derivative is NaN where `flag` holds, as the next derivative would be wrong."""
-    return 1 + 0 * (flag & (coef.sum() > 0)).astype(coef.dtype)  # Batched if either is.
-
-
-@_first_order_only.defjvp
-def _first_order_only_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    poison = jnp.where(primals[0], jnp.nan, 0).astype(primals[1].dtype)
-    return _first_order_only(*primals), poison * tangents[1].sum()
 
 
 def _sparse_jvp(function: Any, primal: Any, tangent: Any) -> Any:

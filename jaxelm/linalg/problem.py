@@ -55,6 +55,13 @@ class Problem(NamedTuple):
         parts = [jnp.where(factors[None] == 0, 0, factors[None] * part) for part in parts]
         return [factors[None], *parts]
 
+    def centred(self, pairs: tuple[Any, Array], means: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A chunk's matrix and targets less their `means`, transposed and not weighted."""
+        matrix = self.expand(pairs[0]).astype(pairs[1].dtype).T
+        # Only a row of weight zero can be other than finite here.
+        matrix = jnp.where(jnp.isfinite(matrix), matrix - means[0][:, None], 0)
+        return matrix, pairs[1].T - means[1][:, None]
+
 
 @jax.jit
 def _expand(expand: Callable[[Any], Array], rows: Any) -> Array:

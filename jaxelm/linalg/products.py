@@ -9,6 +9,8 @@ from jax import Array, lax
 
 _PIECES_FROM = (1, 96, 200, 800, 1600, 3200)
 _TINY = 8
+# From this many rows for each column, a second QR adds at most a twentieth to the work.
+_LONG_BLOCK = 32
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -51,6 +53,14 @@ def _block(a: Array, b: Array) -> Array:
 
 def triangulate(*blocks: Array) -> Array:
     """The square triangular factor of blocks of rows, by Householder QR."""
+    if len(blocks[-1]) > _LONG_BLOCK * blocks[-1].shape[1]:
+        # LAPACK adds each row's term to the heavy rows above it, where millions of rows leave it
+        # under half a rounding. So a long block is reduced to a triangle of its own first.
+        blocks = *blocks[:-1], _householder(*map(jnp.zeros_like, blocks[:-1]), blocks[-1])
+    return _householder(*blocks)
+
+
+def _householder(*blocks: Array) -> Array:
     factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
     return jnp.pad(factor, ((0, factor.shape[1] - len(factor)), (0, 0)))
 

@@ -33,7 +33,8 @@ _SMALL_WORK, _FEW_UNITS = 2**28, 128
 def solve(problem: Problem, penalty: Penalty, intercept: bool, method: str = "auto") -> Solution:
     """The ridge solution, for one penalty or one for each output.
 
-    `coef`, `intercept` and a given `alpha` carry derivatives; all else is held constant.
+    `coef`, `intercept`, `residual`, `log_det` and a given `alpha` carry derivatives. All else is
+    held constant.
     """
     route = choose_route(problem, method, penalty)
     penalty = cast(penalty, problem.targets.dtype)
@@ -203,23 +204,19 @@ def _with_room_for_rank(solution: Solution, penalty: Penalty) -> Solution:
 def _solve_summary(
     summary: Summary, penalty: Penalty, outputs: int, intercept: bool, rank: str
 ) -> Solution:
-    system = prepare(summary, outputs, intercept)
+    system = prepare(summary, outputs, intercept, repeats=penalty.precisions is None)
     weights = jnp.ones_like(system.size) if penalty.weights is None else penalty.weights
     scale, allowed = (
         system.scale[: system.units],
         (penalty.alpha is not None) | (weights == 0).any(),
     )
 
-    def attempt(alpha: Array) -> tuple[Solution, Any, Array]:
+    def attempt(alpha: Array) -> Solution:
         roots = jnp.sqrt(alpha) * jnp.sqrt(weights) / scale
         roots = damped(roots) if rank == "damped" else roots
         factor = factorise(system, roots)
         if rank in ("check", "reveal"):
             factor = reveal(factor, roots, scale, allowed, always=rank == "reveal")
-        return solve_factored(system, factor, alpha, roots), factor, roots
+        return solve_factored(system, factor, alpha, roots)
 
-    return (
-        choose(system, penalty.weights, attempt)
-        if penalty.alpha is None
-        else attempt(penalty.alpha)[0]
-    )
+    return choose(system, penalty, attempt) if penalty.alpha is None else attempt(penalty.alpha)

@@ -1,14 +1,15 @@
 """The extreme learning machine: random neurons and a closed-form readout."""
 
 from dataclasses import replace
-from typing import Any
 
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxelm.basis.hidden_layer import Activation, random
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs
 from jaxelm.model import Model
+from jaxelm.readout import Numbers
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.least_squares import FitInfo
 from jaxelm.table.learning import from_table
@@ -16,22 +17,49 @@ from jaxelm.table.learning import from_table
 
 def fit_elm(
     key: Array,
-    x: Any,
-    y: Any,
+    x: Numbers,
+    y: Numbers,
     *,
     units: int = 512,
-    alpha: Any = None,
-    weights: Any = None,
+    alpha: Numbers | None = None,
+    weights: Numbers | None = None,
+    groups: Numbers | None = None,
     classes: int | None = None,
     activation: Activation = "tanh",
-    scale: Any = 1.0,
+    scale: ArrayLike = 1.0,
     method: str = "auto",
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, FitInfo]:
-    """An extreme learning machine on raw data: `fit(basis.random(key, x, units), x, y)`.
+    """Fits an extreme learning machine: random neurons, and a readout in closed form.
 
-    `x` may be a data frame, and `y` labels of text.
-    `activation` and `scale` go to `basis.random`, and the other options to `fit`.
+    It is `fit(basis.random(key, x, units), x, y)`, and also takes a data frame and text labels.
+
+    Args:
+        key: a JAX random key, from which the neurons are drawn.
+        x: the raw inputs: an array of shape `(rows, inputs)` or `(rows,)`, or a data frame.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`, or `(rows,)` labels.
+        units: the number of neurons.
+        alpha: the penalty, one for all outputs or one for each. `None` chooses it by the evidence.
+        weights: the rows' weights, of shape `(rows,)`. Whole numbers act as repeated rows.
+        groups: one label for each row, for rows that depend on each other, such as the readings
+            of one patient or a block of time. A penalty left to `None` is then chosen by five-fold
+            cross-validation that keeps each group together, at the price of an SVD for each fold.
+            The labels fix shapes, so they cannot be traced.
+        classes: the number of classes, for the labels `0 … classes − 1`. Text labels need none.
+        activation: `"tanh"`, `"relu"`, `"sigmoid"`, `"sine"`, or an elementwise function.
+        scale: multiplies the neurons' weights and biases. Larger gives sharper features.
+        method: how to solve, as in `ridge`.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        `(model, info)`: a `Model` whose `coef` has shape `(units,)` or `(units, outputs)`, and a
+        `FitInfo`. Check `info.ok`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> model, info = je.fit_elm(jax.random.key(0), x, x**2, units=16)
+        >>> print(info.ok, f"{je.predict(model, [0.5])[0]:.2f}")
+        True 0.25
     """
     x, y, classes, encoder, labels = from_table(x, y, weights, classes)
     x = as_inputs(x)
@@ -44,6 +72,7 @@ def fit_elm(
         y,
         alpha=alpha,
         weights=weights,
+        groups=groups,
         classes=classes,
         method=method,
         max_bytes=max_bytes,

@@ -7,20 +7,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.linalg.products import matmul, norm, thin_matmul
+from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.solution import Solution
-from jaxelm.runtime.batching import any_in_batch
+from jaxelm.runtime.stages import when
 
 # Past this, a wide problem keeps only the span of its rows, and cannot take more of them.
 MOST_DENSE_UNITS = 2048
 
 
 class Running(NamedTuple):
-    """The sums that each row adds a little to. `mean` and `level` are as in `Posterior`."""
+    """The sums that each row adds a little to. `Posterior` and `Covariance` describe them."""
 
     coef: Array
     intercept: Array
     mean: Array
     level: Array
+    root: Any = None
 
 
 class Covariance(NamedTuple):
@@ -47,8 +49,7 @@ class Covariance(NamedTuple):
             rounding = 100 * jnp.finfo(mean.dtype).eps * (norm(values, 0) + norm(mean))
             return jnp.where(unseen > rounding, unseen * self.prior, 0)
 
-        partial = any_in_batch(lax.stop_gradient(self.prior) != 0)
-        rest = lax.cond(partial, from_prior, lambda: jnp.zeros_like(values[0]))
+        rest = when(self.prior != 0, from_prior, jnp.zeros_like(values[0]))
         return jnp.hypot(norm(matmul(self.root, centred), axis=0), rest)
 
 
@@ -56,12 +57,10 @@ def covariance(solution: Solution, even_penalty: bool) -> Covariance:
     """From a solution's triangular factor."""
     inverse, units, alpha = solution.inverse, len(solution.coef), lax.stop_gradient(solution.alpha)
     eye = jnp.eye(len(inverse.scale), dtype=alpha.dtype)
-    within = inverse._replace(span=None)
-    root, seen, span = within.half(eye), within.inward(eye), inverse.span
-    partial: Any = inverse.null is not None and inverse.null.size > 0
+    root, seen, span = inverse.root(), inverse.outward(eye), inverse.span
+    partial: Any = nullity(inverse) > 0
     gain = jnp.where(even_penalty, lax.rsqrt(alpha), jnp.inf)
     if span is not None:
-        root, seen = matmul(root, span.T), matmul(span, seen)
         sound = jnp.bool_(False)
         if units <= MOST_DENSE_UNITS:
             # Outside the span the prior holds, unless it is so flat that it magnifies rounding.
@@ -71,33 +70,31 @@ def covariance(solution: Solution, even_penalty: bool) -> Covariance:
             root = matmul(span, root) + jnp.where(sound, gain, 0) * outside
             seen = matmul(seen, span.T) + jnp.where(sound, outside, 0)
         partial |= ~sound
-    parts = Running(solution.coef, solution.intercept, solution.means[0], alpha)
+    parts = Running(*solution[:2], solution.means[0], alpha, root)
     return Covariance(root, seen, jnp.where(partial, gain, 0), jax.tree.map(jnp.zeros_like, parts))
 
 
 def absorb(
-    state: tuple[Running, Covariance], row: Array, target: Array, weight: Array
-) -> tuple[Running, Covariance]:
+    now: Running, remainder: Running, row: Array, target: Array, weight: Array
+) -> tuple[Running, Running]:
     """Recursive least squares in Potter's square-root form (Bierman, 1977), about a running mean.
 
     The sums are compensated (Kahan, 1965), since late changes are far smaller than they are.
     """
-    now, root, remainder = state[0], state[1].root, state[1].remainder
     centred, error = row - now.mean, target - now.intercept - (row[:, None] * now.coef).sum(axis=0)
     # The mean's own uncertainty counts as noise.
     precision = weight / (1 + weight * now.level**2)
     # XLA's plain product with a vector is several times slower than these two forms.
-    white = (root * centred[None]).sum(axis=1)
+    white = (now.root * centred[None]).sum(axis=1)
     share, excess = precision * now.level**2, 1 + precision * jnp.square(white).sum()
-    gain = thin_matmul(white[None], root)[0] * (precision / excess)
+    gain = thin_matmul(white[None], now.root)[0] * (precision / excess)
     change = Running(
         coef=gain[:, None] * error[None],
         intercept=(share / excess - (now.mean * gain).sum()) * error,
         mean=share * centred,
         level=-now.level * share / (1 + lax.rsqrt(1 + weight * now.level**2)),
+        root=-white[:, None] * (gain / (1 + lax.rsqrt(excess)))[None],
     )
-    root -= white[:, None] * (gain / (1 + lax.rsqrt(excess)))[None]
     owed = jax.tree.map(jnp.add, change, remainder)
     after = jax.tree.map(jnp.add, now, owed)
-    remainder = jax.tree.map(lambda due, new, old: due - (new - old), owed, after, now)
-    return after, state[1]._replace(root=root, remainder=remainder)
+    return after, jax.tree.map(lambda due, new, old: due - (new - old), owed, after, now)

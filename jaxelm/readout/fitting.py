@@ -4,61 +4,82 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
-from jaxelm.core.data import Data, Rows, as_data
+from jaxelm.core.data import Data, Rows, as_data, as_groups
 from jaxelm.core.trees import float_type
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import METHODS, solve
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, predict
+from jaxelm.readout import Numbers
 from jaxelm.readout.calibration import calibrate
+from jaxelm.readout.held_out import choose_by_folds, deal_folds
 from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, conclude
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import staged
 
+# How many folds choose the penalty of rows in groups, if there are so many groups.
+_FOLDS = 5
+
 
 def fit(
     basis: Basis,
-    x: Any,
-    y: Any,
+    x: Numbers,
+    y: Numbers,
     *,
-    alpha: Any = None,
-    weights: Any = None,
+    alpha: Numbers | None = None,
+    weights: Numbers | None = None,
+    groups: Numbers | None = None,
     intercept: bool = True,
     classes: int | None = None,
     method: str = "auto",
-    penalty_weights: Any = None,
+    penalty_weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, FitInfo]:
-    """Minimises `Σ weights · (predict(model, x) − y)² + alpha · ‖coef‖²` for a fixed basis.
+    """Fits the linear readout of a fixed basis, in closed form.
 
-    The features are made in chunks, so memory grows with units², not with rows × units.
-    The result is differentiable in the basis, the data, the weights and a given penalty.
+    Minimises `Σ weights · (predict(model, x) − y)² + alpha · ‖coef‖²`. The features are made in
+    chunks, so memory grows with units², not with rows × units. The result is differentiable in the
+    basis, the data, the weights and a given penalty.
 
     Args:
-        basis: from `jaxelm.basis`.
-        x: `(rows, inputs)`, or `(rows,)` for one input.
-        y: `(rows,)` or `(rows, outputs)` values, or `(rows,)` labels with `classes`.
-        alpha: the penalty, one for all outputs or one for each. `None` chooses it by generalised
-            cross-validation. Zero on a singular problem gives the solution of least norm.
-        weights: `(rows,)`. Whole numbers act as repeated rows.
+        basis: the features, from `jaxelm.basis`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`, or `(rows,)` labels with `classes`.
+        alpha: the penalty, one for all outputs or one for each. `None` chooses it by the evidence.
+            Zero on a singular problem gives the solution of least norm.
+        weights: the rows' weights, of shape `(rows,)`. Whole numbers act as repeated rows.
+        groups: one label for each row, for rows that depend on each other, such as the readings
+            of one patient or a block of time. A penalty left to `None` is then chosen by five-fold
+            cross-validation that keeps each group together, at the price of an SVD for each fold.
+            The labels fix shapes, so they cannot be traced.
         intercept: whether to fit a constant, which is never penalised.
         classes: makes a classifier over the labels `0 … classes − 1`. It regresses on 0/1 targets
             and calibrates its probabilities with one temperature.
-        method: as in `ridge`.
+        method: how to solve, as in `ridge`.
         penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
         max_bytes: work that needs more memory than this is refused.
 
     Returns:
-        The `Model` and a `FitInfo`.
+        `(model, info)`: a `Model` whose `coef` has shape `(units,)` or `(units, outputs)`, and a
+        `FitInfo`. Check `info.ok`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> model, info = je.fit(je.basis.linear(x), x, 2 * x + 1)
+        >>> print(info.ok, f"{je.predict(model, [3.0])[0]:.2f}")
+        True 7.00
     """
     data = as_data(x, y, weights, classes)
     basis = captured(basis, data.x)
-    penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes)
+    groups = as_groups(groups, len(data.y))
+    folds = 0 if groups is None or alpha is not None else _FOLDS
+    penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes, folds=folds)
     return fit_readout(
         basis,
         data,
@@ -66,22 +87,35 @@ def fit(
         intercept=checks.flag("intercept", intercept),
         method=checks.choice("method", method, METHODS),
         penalty_weights=penalty.weights,
+        groups=groups,
     )
 
 
 def check_fit(
-    basis: Basis, data: Data, alpha: Any, penalty_weights: Any, max_bytes: int, square: bool = False
+    basis: Basis,
+    data: Data,
+    alpha: Any,
+    penalty_weights: Any,
+    max_bytes: int,
+    square: bool = False,
+    folds: int = 0,
 ) -> Penalty:
-    """Checks a basis, a penalty and the memory that they need. `square` rules out a wide solve."""
+    """Checks a basis, a penalty and the memory that they need.
+
+    `square` rules out a wide solve, and `folds` counts the summaries of a cross-validation.
+    """
     units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
     penalty = check_penalty(alpha, penalty_weights, units, data.output_shape)
     warn_if_detail_is_lost(basis, data.x)
+    side = units + max(data.output_shape, default=1)
+    needed = (16 + 4 * folds) * side**2 * dtype.itemsize if folds else 0
+    work = f"Cross-validation with {folds:,} folds and {side:,} columns"
+    checks.memory(work, needed, max_bytes, "Use fewer folds or units, or jaxelm.path")
     rows = max(len(data.y), units * square)
     check_memory(rows, units, data.output_shape, dtype, penalty, max_bytes)
     return penalty
 
 
-@staged("intercept", "method")
 def fit_readout(
     basis: Basis,
     data: Data,
@@ -90,9 +124,25 @@ def fit_readout(
     intercept: bool = True,
     method: str = "auto",
     penalty_weights: Array | None = None,
+    groups: np.ndarray | None = None,
 ) -> tuple[Model, FitInfo]:
-    """`fit` on checked arguments, for recipes."""
-    rows, penalty = data.rows(float_type(basis, data.numbers)), Penalty(alpha, penalty_weights)
+    """`fit` on checked arguments, for recipes. `groups` are concrete numbers from `as_groups`."""
+    members = None
+    if alpha is None and groups is not None:
+        if not groups.any():
+            raise ValueError("groups has one label; expected two or more, to hold one out.")
+        members = deal_folds(groups, len(groups), min(_FOLDS, groups.max() + 1))
+    return _fit_readout(basis, data, Penalty(alpha, penalty_weights), members, intercept, method)
+
+
+@staged("intercept", "method")
+def _fit_readout(
+    basis: Basis, data: Data, penalty: Penalty, members: Any, intercept: bool, method: str
+) -> tuple[Model, FitInfo]:
+    rows = data.rows(dtype := float_type(basis, data.numbers))
+    if members is not None:
+        padded = as_problem(basis, data.padded().rows(dtype))
+        penalty = penalty._replace(alpha=choose_by_folds(padded, penalty, members, intercept))
     solution = solve(as_problem(basis, rows), penalty, intercept, method)
     return as_model(basis, solution, penalty, rows.valid, rows, data)
 

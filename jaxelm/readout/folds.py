@@ -1,35 +1,29 @@
-"""Cross-validation from one summary of each fold, so that the rows are read once."""
+"""Cross-validation of many penalties."""
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxelm.basis.base import Basis, check_basis, count_units
-from jaxelm.basis.combined import warn_if_detail_is_lost
+from jaxelm.basis.base import Basis
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data, as_groups
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.trees import cast, float_type, nan_unless
 from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.linalg.solver import solve, solve_summary
-from jaxelm.linalg.step1_summarise.moments import Moments
-from jaxelm.linalg.step1_summarise.summary import exact_summary
-from jaxelm.linalg.step1_summarise.system import prepare
-from jaxelm.linalg.step3_solve.solution import Penalty, Solution
-from jaxelm.linalg.step3_solve.spectrum import decompose
-from jaxelm.readout.fitting import as_problem
-from jaxelm.readout.least_squares import check_penalty, valid_penalty
+from jaxelm.linalg.products import nonzero
+from jaxelm.linalg.solver import solve
+from jaxelm.linalg.step3_solve.solution import Penalty
+from jaxelm.linalg.step4_correct.iteration import residual_moments
+from jaxelm.readout import Numbers
+from jaxelm.readout.fitting import as_problem, check_fit
+from jaxelm.readout.held_out import deal_folds, fold_weights, score_folds, take_fold
+from jaxelm.readout.least_squares import valid_penalty
 from jaxelm.readout.selection import argmin_valid, check_alphas
-from jaxelm.runtime.chunks import chunk_rows, fold_chunks, sum_chunks, take_rows
-from jaxelm.runtime.padding import padded_count
-from jaxelm.runtime.stages import compiled, is_plain
+from jaxelm.runtime.stages import compiled
 
 
 @jax.tree_util.register_dataclass
@@ -46,71 +40,64 @@ class FoldInfo(Outcome):
 
     mse: Array
     by_fold: Array
-    score: Array | None = None
+    score: Array
 
     @property
     def best(self) -> Array:
         """The index of the least `mse` among the penalties that are `ok`; 0 if none is."""
-        return argmin_valid(self.mse, self.score, self.ok)
+        return argmin_valid(self.score, self.ok)
 
 
 def cross_validate(
     basis: Basis,
-    x: Any,
-    y: Any,
-    alphas: Any,
+    x: Numbers,
+    y: Numbers,
+    alphas: Numbers,
     *,
     folds: int = 5,
-    groups: Any = None,
-    weights: Any = None,
+    groups: Numbers | None = None,
+    weights: Numbers | None = None,
     intercept: bool = True,
     classes: int | None = None,
-    penalty_weights: Any = None,
+    penalty_weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> FoldInfo:
-    """The k-fold error of `fit` for each of `alphas`, with the basis fixed.
+    """Gives the k-fold error of `fit` for each of several penalties, with the basis fixed.
 
     It is differentiable like `path`, at the price of one fit for each fold and penalty.
 
     Args:
-        alphas: `(penalties,)`.
-        folds: how many. Without `groups`, row `i` is in fold `i % folds`.
+        basis: the features, from `jaxelm.basis`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`, or `(rows,)` labels with `classes`.
+        alphas: the penalties, of shape `(penalties,)`.
+        folds: how many folds. Without `groups`, row `i` is in fold `i % folds`.
         groups: `(rows,)` names or numbers. The rows of a group share a fold, and groups are dealt
             to the smallest fold, largest first. They fix shapes, so they cannot be traced.
-            The other arguments are as in `fit`.
+        weights: the rows' weights, of shape `(rows,)`.
+        intercept: whether to fit a constant, which is never penalised.
+        classes: the number of classes, for a classifier over the labels `0 … classes − 1`.
+        penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        A `FoldInfo`, whose `mse` has shape `(penalties,)`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> info = je.cross_validate(je.basis.linear(x), x, y, [0.01, 100.0])
+        >>> print(info.best)
+        0
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
-    members = _deal(groups, len(data.y), checks.size("folds", folds, least=2))
-    units = count_units(check_basis(basis), data.x)
-    warn_if_detail_is_lost(basis, data.x)
-    penalty = check_penalty(None, penalty_weights, units, ())._replace(alpha=alphas)
-    side = units + max(data.output_shape, default=1)
-    needed = (16 + 4 * folds) * side**2 * float_type(basis, data.numbers).itemsize
-    work = f"Cross-validation with {folds:,} folds and {side:,} columns"
-    checks.memory(work, needed, max_bytes, "Use fewer folds or units, or jaxelm.path")
+    members = deal_folds(
+        as_groups(groups, len(data.y)), len(data.y), checks.size("folds", folds, least=2)
+    )
+    penalty = check_fit(basis, data, None, penalty_weights, max_bytes, folds=folds)
+    penalty = penalty._replace(alpha=alphas)
     intercept = checks.flag("intercept", intercept)
     return _cross_validate(basis, data.padded(), penalty, members, intercept)
-
-
-def _deal(groups: Any, rows: int, folds: int) -> np.ndarray:
-    """The rows of each fold, padded with −1 to one length."""
-    if (group := as_groups(groups, rows)) is None:
-        fold = np.arange(rows) % folds
-    else:
-        sizes = np.bincount(group)
-        homes, loads = np.zeros_like(sizes), np.zeros(folds)
-        for index in np.argsort(-sizes, kind="stable"):
-            homes[index] = loads.argmin()
-            loads[homes[index]] += sizes[index]
-        fold = homes[group]
-    counts = np.bincount(fold)
-    if len(counts) < folds:
-        what = "rows" if groups is None else "groups"
-        raise ValueError(f"folds is {folds}; expected at most the number of {what}, {len(counts)}.")
-    length = padded_count(np.empty(counts.max())) if is_plain() else counts.max()
-    members = np.full((folds, length), -1, np.int32)
-    members[np.arange(length)[None] < counts[:, None]] = np.argsort(fold, kind="stable")
-    return members
 
 
 @compiled("intercept")
@@ -120,11 +107,11 @@ def _cross_validate(
     dtype = float_type(basis, data.numbers)
     rows, penalty = data.rows(dtype), cast(penalty, dtype)
     problem, deviation = as_problem(basis, rows), lax.stop_gradient(rows.target_moments()[1].max())
-    shares = jnp.where(members >= 0, rows.weights[members], 0).sum(axis=1) / rows.weights.sum()
+    shares = fold_weights(problem, members) / rows.weights.sum()
     valid = rows.valid & (jnp.count_nonzero(shares) > 1)
     valid &= jax.vmap(lambda alpha: valid_penalty(Penalty(alpha, penalty.weights)))(penalty.alpha)
     fixed = lax.stop_gradient((problem, penalty))
-    parts, statuses = _from_summaries(*fixed, members, deviation, intercept)
+    parts, statuses, _ = score_folds(*fixed, members, deviation, intercept)
     formula = functools.partial(_by_refits, intercept)
     parts = derived_as(formula, parts, (problem, penalty), (members, deviation))
     parts = nan_unless(valid[None], parts)
@@ -135,50 +122,6 @@ def _cross_validate(
     return FoldInfo(status, squares.sum(axis=0), by_fold, parts.sum(axis=0))
 
 
-def _take(problem: Problem, members: Array) -> Problem:
-    rows, targets = take_rows(problem.pairs, jnp.maximum(members, 0))
-    weights = jnp.where(members >= 0, problem.weights[members], 0)
-    return Problem(problem.expand, rows, targets, weights)
-
-
-def _from_summaries(
-    problem: Problem, penalty: Penalty, members: Array, deviation: Array, intercept: bool
-) -> tuple[Array, Array]:
-    """Each fold's part of the score, and its status: both `(folds, penalties)`."""
-    empty, outputs = Moments.empty(problem.width, deviation.dtype), problem.targets.shape[1]
-    root = deviation * jnp.sqrt(problem.weights.sum())
-    size = chunk_rows(problem.width, least=4 * problem.width)
-
-    def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
-        ones = jnp.ones_like(weights)
-        return moments.absorb(problem.columns(pairs, ones, None)[1:], weights, ones)
-
-    def forward(before: Moments, members: Array) -> tuple[Moments, tuple[Moments, Moments]]:
-        fold = _take(problem, members)
-        own = fold_chunks(absorb, empty, fold.pairs, fold.weights, size, Moments.join)
-        return before.join(own), (before, own)
-
-    def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
-        before, own = pair
-        summary = exact_summary(*before.join(after), folds=1 + members.size // size)
-        means = jnp.concatenate(prepare(summary, outputs, intercept).means)
-        matrix, targets = jnp.split(own.about(means)[:, 1:], [problem.units], axis=1)
-
-        def score(solution: Solution) -> tuple[Array, Array]:
-            errors = (matmul(matrix, solution.coef) - targets) / root
-            return jnp.square(errors).sum(axis=0).mean(), solution.status(jnp.bool_(True))
-
-        def by_factor(alpha: Array) -> tuple[Array, Array]:
-            return score(solve_summary(summary, outputs, penalty._replace(alpha=alpha), intercept))
-
-        if penalty.weights is not None:
-            return after.join(own), lax.map(by_factor, penalty.alpha)
-        spectrum = decompose(summary, outputs, intercept)
-        return after.join(own), jax.vmap(lambda alpha: score(spectrum.solve(alpha)))(penalty.alpha)
-
-    return lax.scan(backward, empty, lax.scan(forward, empty, members)[1], reverse=True)[1]
-
-
 def _by_refits(
     intercept: bool, problem: Problem, penalty: Penalty, members: Array, deviation: Array
 ) -> Array:
@@ -187,15 +130,11 @@ def _by_refits(
     def part(members: Array, alpha: Array) -> Array:
         others = problem.weights.at[members].set(0, mode="drop", wrap_negative_indices=False)
         solution = solve(problem._replace(weights=others), penalty._replace(alpha=alpha), intercept)
-
-        def squares(pairs: Any, weights: Array) -> Array:
-            fitted = matmul(problem.expand(pairs[0]), solution.coef) + solution.intercept[None]
-            return (
-                (weights[:, None] * jnp.square((fitted - pairs[1]) / deviation)).sum(axis=0).mean()
-            )
-
-        fold, size = _take(problem, members), chunk_rows(problem.width)
-        return sum_chunks(squares, fold.pairs, fold.weights / problem.weights.sum(), size)
+        origin = jax.tree.map(jnp.zeros_like, solution.means)
+        squares = residual_moments(
+            take_fold(problem, members), origin, solution[:2], unit=deviation
+        )[3]
+        return squares.mean() / problem.weights.sum()
 
     return lax.map(
         lambda members: lax.map(functools.partial(part, members), penalty.alpha), members

@@ -11,11 +11,15 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_targets, as_weights
 from jaxelm.core.rounding import warn_if_rounded
 from jaxelm.core.status import Outcome
-from jaxelm.core.trees import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import METHODS, solve, working_bytes
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.readout import Numbers
 from jaxelm.runtime.stages import compiled, staged
+
+# How many rows × outputs arrays a fit holds at its peak, as measured for 1,000 classes.
+_TARGET_COPIES = 7
 
 
 @jax.tree_util.register_dataclass
@@ -29,35 +33,41 @@ class FitInfo(Outcome):
         error: an estimate of how far rounding moved the fitted values, relative to the targets.
             Above 1e-3 in float32, or 1e-6 in float64, the status is `INACCURATE`.
         freedom: the effective number of coefficients, the intercept aside. Past 64 units it is
-            a randomised estimate, good to a few units.
+            a randomised estimate, good to a few units. Derivatives hold it constant.
+        evidence: the log marginal likelihood of the centred targets at this penalty, summed over
+            the outputs, each at its likeliest noise. Larger is better, and it compares bases on the
+            same rows. It is differentiable, and `-inf` without a penalty. Weights that are not
+            repeats scale each target by their square root first.
     """
 
     alpha: Array
     error: Array
     freedom: Array
+    evidence: Array
 
 
 def ridge(
-    a: Any,
-    b: Any,
-    alpha: Any,
+    a: Numbers,
+    b: Numbers,
+    alpha: Numbers | None,
     *,
-    weights: Any = None,
-    penalty_weights: Any = None,
+    weights: Numbers | None = None,
+    penalty_weights: Numbers | None = None,
     method: str = "auto",
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Array, FitInfo]:
-    """Minimises `Σ weights · (a @ coef − b)² + alpha · Σ penalty_weights · coef²`.
+    """Solves a ridge regression problem on a matrix of your own.
 
-    There is no intercept and no scaling. The derivative is implicit, forward and reverse, in
-    every array; a chosen penalty counts as a constant.
+    Minimises `Σ weights · (a @ coef − b)² + alpha · Σ penalty_weights · coef²`, with no intercept
+    and no scaling. The derivative is implicit, forward and reverse, in every array; a chosen
+    penalty counts as a constant.
 
     Args:
-        a: `(rows, columns)`, tall or wide, of any rank.
-        b: `(rows,)` or `(rows, outputs)`.
+        a: the matrix, of shape `(rows, columns)`: tall or wide, of any rank.
+        b: the targets, of shape `(rows,)` or `(rows, outputs)`.
         alpha: the penalty, one for all outputs or one for each. Zero gives least squares, and on
             a singular problem its solution of least norm. `None` chooses one penalty for all
-            outputs by generalised cross-validation.
+            outputs by the evidence.
         weights: `(rows,)`. Whole numbers act as repeated rows.
         penalty_weights: `(columns,)`. A zero leaves that column unpenalised.
         method: `"auto"` takes `"qr"` for small problems and `"sketch"` for large ones.
@@ -70,7 +80,12 @@ def ridge(
         max_bytes: work that needs more memory than this is refused.
 
     Returns:
-        `coef`, `(columns,)` or `(columns, outputs)`, and a `FitInfo`.
+        `(coef, info)`. `coef` has shape `(columns,)` or `(columns, outputs)`. Check `info.ok`.
+
+    Example:
+        >>> coef, info = je.ridge(jnp.eye(2), jnp.array([2.0, 4.0]), 1.0)
+        >>> print(coef.round(3))
+        [1. 2.]
     """
     a = checks.finite("a", a)
     if a.ndim != 2 or a.size == 0:
@@ -109,17 +124,18 @@ def check_memory(
 ) -> None:
     """Refuses a solve that would not fit in `max_bytes`."""
     needed = working_bytes(rows, units, sum(outputs), dtype.itemsize, penalty)
-    checks.memory(
-        f"A solve with {rows:,} rows and {units:,} columns",
-        needed * (1 if penalty.alpha is None else penalty.alpha.size),
-        max_bytes,
-        "Use fewer units, such as basis.radial(key, x, 1000) in place of a centre on every row",
-    )
+    needed *= 1 if penalty.alpha is None else penalty.alpha.size
+    targets = _TARGET_COPIES * rows * sum(outputs) * dtype.itemsize
+    remedy = "Use fewer units, such as basis.radial(key, x, 1000) in place of a centre on every row"
+    if targets > needed:
+        remedy = "Use jaxelm.stream.fit, which never holds rows × outputs"
+    work = f"A solve with {rows:,} rows and {units:,} columns"
+    checks.memory(work, needed + targets, max_bytes, remedy)
 
 
 def valid_penalty(penalty: Penalty) -> Array:
     """What `check_penalty` ensures for concrete values, for traced ones."""
-    return all_finite(penalty) & all_finite(jax.tree.map(jnp.sqrt, penalty))
+    return all_finite(jax.tree.map(jnp.sqrt, penalty[:3]))
 
 
 def conclude(
@@ -132,7 +148,14 @@ def conclude(
 @compiled("shape", cold=True)
 def _conclude(solution: Solution, penalty: Penalty, valid: Array, shape: tuple[int, ...]) -> Any:
     valid &= valid_penalty(penalty)
-    info = FitInfo(solution.status(valid), solution.alpha, solution.error.max(), solution.freedom)
+    evidence = nan_unless(valid, solution.evidence(cast(penalty, solution.coef.dtype)))
+    info = FitInfo(
+        solution.status(valid),
+        solution.alpha,
+        solution.error.max(),
+        solution.freedom,
+        evidence,
+    )
     readout = solution.coef.reshape(-1, *shape), solution.intercept.reshape(shape)
     deviation = (solution.length / solution.total**0.5).reshape(shape)
     return (*nan_unless(valid, readout), deviation), info

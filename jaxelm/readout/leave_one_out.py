@@ -18,6 +18,7 @@ from jax.scipy.linalg import cho_solve
 from jaxelm.linalg.derivative import derived_as, no_derivative
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Solution
 from jaxelm.linalg.step3_solve.spectrum import Diagonal, Spectrum
@@ -187,7 +188,7 @@ def of_solution(
 def _error_of_solution(
     intercept: bool, problem: Problem, diagonal: Array, solution: Solution
 ) -> Array:
-    whitener = solution.inverse.half(jnp.eye(len(diagonal), dtype=diagonal.dtype)).T
+    whitener = solution.inverse.root().T
 
     def mixing(gram: Array) -> tuple[Array, float]:
         gram += jnp.pad(matmul(whitener.T * diagonal[None], whitener), (1, 0))
@@ -207,11 +208,9 @@ def _textbook(
     size = chunk_rows(problem.width, least=512)
 
     def white(pairs: Any) -> tuple[Array, Array]:
-        matrix = problem.expand(pairs[0]).astype(whitener.dtype)
-        # Only a row of weight zero can be other than finite here.
-        matrix = jnp.where(jnp.isfinite(matrix), matrix - means[0][None], 0)
-        columns = jnp.hstack([jnp.full((len(matrix), 1), level), matmul(matrix, whitener)])
-        return columns, (pairs[1] - means[1][None]) / length.max()
+        matrix, targets = problem.centred(pairs, means)
+        columns = jnp.hstack([jnp.full((targets.shape[1], 1), level), matmul(matrix.T, whitener)])
+        return columns, targets.T / length.max()
 
     def moments(pairs: Any, weights: Array) -> list[Array]:
         columns, targets = white(pairs)
@@ -274,5 +273,5 @@ def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tupl
     sums = sum_chunks(term, problem.pairs, problem.weights, size)
     errors, accurate = sums.finish(length)
     # Pinning a null space mixes the columns, after which no block is the factor of a prefix.
-    regular = inverse.null is None or inverse.null.size == 0
+    regular = nullity(inverse) == 0
     return errors, accurate & regular & (lax.cummax(rounding) < 0.05)

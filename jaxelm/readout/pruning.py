@@ -22,6 +22,7 @@ from jaxelm.linalg.step1_summarise.summary import Summary
 from jaxelm.linalg.step1_summarise.system import System, prepare
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
+from jaxelm.readout import Numbers
 from jaxelm.readout.fitting import as_problem, check_fit, fit_readout
 from jaxelm.readout.least_squares import FitInfo, check_penalty, valid_penalty
 from jaxelm.readout.leave_one_out import over_prefixes
@@ -46,31 +47,50 @@ class PrefixInfo(Outcome):
 
     alpha: Array
     loo: Array
-    score: Array | None = None
+    score: Array
 
     @property
     def best(self) -> Array:
         """The index of the least `loo` among the prefixes that are `ok`; 0 if none is."""
-        return argmin_valid(self.loo, self.score, self.ok)
+        return argmin_valid(self.score, self.ok)
 
 
 def score_prefixes(
     basis: Basis,
-    x: Any,
-    y: Any,
+    x: Numbers,
+    y: Numbers,
     *,
-    alpha: Any = None,
-    weights: Any = None,
+    alpha: Numbers | None = None,
+    weights: Numbers | None = None,
     intercept: bool = True,
     classes: int | None = None,
-    penalty_weights: Any = None,
+    penalty_weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> PrefixInfo:
-    """The leave-one-out error of the first 1, 2, … units of a basis, from one factorisation.
+    """Gives the leave-one-out error of the first 1, 2, … units of a basis, from one factorisation.
 
-    `alpha` is one number for every prefix; `None` takes the one that `fit` chooses for the whole
-    basis. If the whole basis is singular at that penalty, every prefix is flagged. The other
-    arguments are as in `fit`. The derivative is NaN.
+    If the whole basis is singular at the penalty, every prefix is flagged. The derivative is NaN.
+
+    Args:
+        basis: the features, from `jaxelm.basis`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`, or `(rows,)` labels with `classes`.
+        alpha: one penalty for every prefix. `None` takes the one that `fit` chooses for them all.
+        weights: the rows' weights, of shape `(rows,)`.
+        intercept: whether to fit a constant, which is never penalised.
+        classes: the number of classes, for a classifier over the labels `0 … classes − 1`.
+        penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        A `PrefixInfo`, whose `loo` has shape `(units,)`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> info = je.score_prefixes(je.basis.polynomial(x, 4), x, y, alpha=0.01)
+        >>> print(info.best + 1, "unit")
+        1 unit
     """
     data, penalty = _check(
         basis, as_data(x, y, weights, classes), alpha, penalty_weights, max_bytes
@@ -80,27 +100,44 @@ def score_prefixes(
 
 def prune(
     basis: Basis,
-    x: Any,
-    y: Any,
+    x: Numbers,
+    y: Numbers,
     *,
     units: int,
-    alpha: Any = None,
-    weights: Any = None,
+    alpha: Numbers | None = None,
+    weights: Numbers | None = None,
     intercept: bool = True,
     classes: int | None = None,
-    penalty_weights: Any = None,
+    penalty_weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, FitInfo]:
-    """`fit` on the most useful units of a basis. The model is smaller, and predicts faster.
+    """Fits the most useful units of a basis. The model is smaller, and predicts faster.
 
     Units are picked one at a time, each for the error that it removes, and stay in that order.
     The picking has seen every row, so judge the result on other rows.
 
     Args:
         basis: neurons or radial units, alone or beside other bases, which are kept whole.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`, or `(rows,)` labels with `classes`.
         units: how many neurons or radial units to keep.
-        alpha: one number; `None` chooses it for the picking, and again for the fit.
-            The other arguments are as in `fit`.
+        alpha: one penalty. `None` chooses it for the picking, and again for the fit.
+        weights: the rows' weights, of shape `(rows,)`.
+        intercept: whether to fit a constant, which is never penalised.
+        classes: the number of classes, for a classifier over the labels `0 … classes − 1`.
+        penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        `(model, info)`, as from `fit` on the smaller basis.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> basis = je.basis.random(jax.random.key(0), x, 8)
+        >>> model, info = je.prune(basis, x, y, units=2, alpha=0.01)
+        >>> print(model.coef.shape)
+        (2,)
     """
     data, penalty = _check(
         basis, as_data(x, y, weights, classes), alpha, penalty_weights, max_bytes

@@ -19,6 +19,7 @@ from jaxelm.linalg.solver import choose_route, solve, summarise
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step3_solve.spectrum import decompose
 from jaxelm.model import Model
+from jaxelm.readout import Numbers
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo
 from jaxelm.readout.leave_one_out import of_solution, over_penalties
@@ -38,39 +39,54 @@ class PathInfo(FitInfo):
     """
 
     loo: Array
-    score: Array | None = None
+    score: Array
 
     @property
     def best(self) -> Array:
         """The index of the least `loo` among the members that are `ok`; 0 if none is."""
-        return argmin_valid(self.loo, self.score, self.ok)
+        return argmin_valid(self.score, self.ok)
 
 
 def path(
     basis: Basis,
-    x: Any,
-    y: Any,
-    alphas: Any,
+    x: Numbers,
+    y: Numbers,
+    alphas: Numbers,
     *,
-    weights: Any = None,
+    weights: Numbers | None = None,
     intercept: bool = True,
     classes: int | None = None,
-    penalty_weights: Any = None,
+    penalty_weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Model, PathInfo]:
-    """`fit` for each of `alphas`, with exact leave-one-out errors, for the price of a few fits.
+    """Fits many penalties, with exact leave-one-out errors, for the price of a few fits.
 
     A row is left out with all of its weight, and the basis stays fixed. The models and `info.loo`
     are differentiable in the basis, the data, the weights and the penalties; a derivative costs
     about as much as a few fits for each penalty.
 
     Args:
-        alphas: `(penalties,)`.
-        penalty_weights: as in `fit`, like the other arguments. With these, each penalty costs a
-            fit, and an error near interpolation is more often flagged.
+        basis: the features, from `jaxelm.basis`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`, or `(rows,)` labels with `classes`.
+        alphas: the penalties, of shape `(penalties,)`.
+        weights: the rows' weights, of shape `(rows,)`.
+        intercept: whether to fit a constant, which is never penalised.
+        classes: the number of classes, for a classifier over the labels `0 … classes − 1`.
+        penalty_weights: `(units,)` factors on the penalty. With these, each penalty costs a fit,
+            and an error near interpolation is more often flagged.
+        max_bytes: work that needs more memory than this is refused.
 
     Returns:
-        The models, stacked on a leading axis, and a `PathInfo`.
+        `(models, info)`: the models, stacked on a leading axis of length `penalties`, and a
+        `PathInfo`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> models, info = je.path(je.basis.linear(x), x, y, [0.01, 100.0])
+        >>> print(models.coef.shape, info.best)
+        (2, 1) 0
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
     penalty = check_fit(basis, data, None, penalty_weights, max_bytes)._replace(alpha=alphas)
@@ -96,9 +112,9 @@ def check_alphas(alphas: Any) -> Any:
     return alphas
 
 
-def argmin_valid(errors: Array, scores: Array | None, ok: Array) -> Array:
+def argmin_valid(scores: Array, ok: Array) -> Array:
     """The index of the least error that can be trusted, along the last axis."""
-    return jnp.where(ok, errors if scores is None else scores, jnp.inf).argmin(axis=-1)
+    return jnp.where(ok, scores, jnp.inf).argmin(axis=-1)
 
 
 def in_target_units(score: Array, solution: Solution) -> Array:
@@ -110,7 +126,7 @@ def in_target_units(score: Array, solution: Solution) -> Array:
 @compiled("intercept")
 def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[Model, PathInfo]:
     dtype = float_type(basis, data.numbers)
-    rows, (alphas, factors) = data.rows(dtype), cast(penalty, dtype)
+    rows, (alphas, factors) = data.rows(dtype), cast(penalty[:2], dtype)
     problem = as_problem(basis, rows)
 
     def report(solution: Solution, score: Array, accurate: Array) -> tuple[Model, PathInfo]:
@@ -128,8 +144,8 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
     def by_spectrum(alpha: Array, *scored: Array) -> tuple[Model, PathInfo]:
         solution = spectrum.solve(lax.stop_gradient(alpha))
         formula = functools.partial(_readout, intercept)
-        coef, offset = derived_as(formula, solution[:2], (problem, alpha), ())
-        return report(solution._replace(coef=coef, intercept=offset, alpha=alpha), *scored)
+        moving = derived_as(formula, solution[:4], (problem, alpha), ())
+        return report(Solution._make((*moving, alpha, *solution[5:])), *scored)
 
     if factors is not None:
         # No one set of directions makes every such penalty diagonal, if some weight is zero.
@@ -140,6 +156,5 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
     return jax.vmap(by_spectrum)(alphas, *over_penalties(problem, alphas, spectrum, intercept))
 
 
-def _readout(intercept: bool, problem: Problem, alpha: Array) -> tuple[Array, Array]:
-    solution = solve(problem, Penalty(alpha), intercept)
-    return solution.coef, solution.intercept
+def _readout(intercept: bool, problem: Problem, alpha: Array) -> tuple[Array, ...]:
+    return solve(problem, Penalty(alpha), intercept)[:4]

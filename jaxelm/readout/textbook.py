@@ -15,16 +15,33 @@ from jaxelm.core.data import Inputs, as_inputs, as_weights, valid_weights
 from jaxelm.core.trees import all_finite, float_type, nan_unless
 from jaxelm.linalg.products import matmul
 from jaxelm.model import Model, check_model
+from jaxelm.readout import Numbers
 from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import compiled
 
 
-def gram(basis: Basis, x: Any, *, weights: Any = None, max_bytes: int = checks.MAX_BYTES) -> Array:
-    """The `(units, units)` Gram matrix `Aᵀ·diag(weights)·A` of `A = features(basis, x)`.
+def gram(
+    basis: Basis, x: Numbers, *, weights: Numbers | None = None, max_bytes: int = checks.MAX_BYTES
+) -> Array:
+    """Computes the Gram matrix `Aᵀ·diag(weights)·A` of `A = features(basis, x)`.
 
     It is summed chunk by chunk, so `A` is never held whole. Its condition number is the square
     of `A`'s: to solve, use `fit` or `ridge`.
+
+    Args:
+        basis: the features, from `jaxelm.basis`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        weights: the rows' weights, of shape `(rows,)`.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        The symmetric matrix, of shape `(units, units)`.
+
+    Example:
+        >>> x = np.float32([1, 2, 3])
+        >>> print(je.gram(je.basis.linear(x, standardize=False), x))
+        [[14.]]
     """
     inputs = as_inputs(x)
     units = count_units(check_basis(basis), inputs)
@@ -34,7 +51,7 @@ def gram(basis: Basis, x: Any, *, weights: Any = None, max_bytes: int = checks.M
 
 
 def power_series(model: Model) -> tuple[np.ndarray, Array]:
-    """A polynomial model in plain powers of the raw inputs.
+    """Rewrites a polynomial model in plain powers of the raw inputs.
 
     `predict(model, x)` equals `Σ_t coef[t] · Π_i x[i] ** powers[t, i]`. Far from the origin these
     terms are huge and cancel, so read them, but predict with the model.
@@ -45,6 +62,12 @@ def power_series(model: Model) -> tuple[np.ndarray, Array]:
     Returns:
         `powers`, `(terms, inputs)` integers, and `coef`, `(terms,)` or `(terms, outputs)`. The
         constant comes first, so for one input `coef[k]` multiplies `x ** k`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> model, _ = je.fit(je.basis.polynomial(x, 2), x, 1 + 2 * x + 3 * x**2, alpha=0.0)
+        >>> print(je.power_series(model)[1].round(2))
+        [1. 2. 3.]
     """
     parts = parts_of(check_model(model).basis)
     others = [part for part in parts if not isinstance(part, Constant)]

@@ -1,21 +1,27 @@
 """The readout as Bayesian linear regression, and its predictive standard deviation."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from jaxelm.basis.base import Basis, count_units, evaluate
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs, as_weights
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
-from jaxelm.linalg.derivative import no_derivative
+from jaxelm.linalg.derivative import derived_as, no_derivative, whitened_factor
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul
 from jaxelm.linalg.solver import solve
+from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, encoded, encoded_for_training
+from jaxelm.readout import Numbers
 from jaxelm.readout.covariance import MOST_DENSE_UNITS, Covariance, Running, absorb, covariance
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo, check_penalty
@@ -30,7 +36,7 @@ class Posterior:
     """A closed-form model, with what `predict_std` needs of its training rows.
 
     Attributes:
-        model: the posterior mean, which is `fit`'s model.
+        model: the posterior mean, which is `fit`'s model at this penalty.
         noise: the standard deviation of a target of weight one, for each output.
         alpha: the penalty. The prior gives each coefficient the variance `noise² / alpha`.
         mean: the mean of the features; zero without an intercept.
@@ -48,28 +54,46 @@ class Posterior:
 
 def fit_posterior(
     basis: Basis | Model,
-    x: Any,
-    y: Any,
+    x: Numbers,
+    y: Numbers,
     *,
-    alpha: Any = None,
-    noise: Any = None,
-    weights: Any = None,
+    alpha: Numbers | None = None,
+    noise: Numbers | None = None,
+    weights: Numbers | None = None,
     intercept: bool = True,
-    penalty_weights: Any = None,
+    penalty_weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> tuple[Posterior, FitInfo]:
-    """`fit`, read as Bayesian linear regression with a flat prior on the intercept.
+    """Fits a readout as Bayesian linear regression, with a flat prior on the intercept.
 
-    For a model that is already fitted, pass `model.basis` and `alpha=info.alpha`. Pass the model
-    itself to keep its encoder: `x` may then be a frame, here and in `predict_std`.
+    Each coefficient has the prior variance `noise² / alpha`. For a model that is already fitted,
+    pass `model.basis` and `alpha=info.alpha`.
 
     Args:
-        alpha: one penalty for all outputs; `None` chooses it as `fit` does.
+        basis: the features, from `jaxelm.basis`. Pass a model to keep its encoder: `x` may then be
+            a frame, here and in `predict_std`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`.
+        alpha: one penalty for all outputs. `None` chooses it by the evidence, for this `noise`.
         noise: the targets' standard deviation about the truth, one number or one per output.
             `None` estimates it from the squared errors per degree of freedom left over; if the
             model interpolates and leaves none, the fit is flagged.
-        weights: `(rows,)`. A row's noise has the variance `noise² / weight`.
-            The other arguments are as in `fit`.
+        weights: `(rows,)` precisions, whole or not: a row's noise has the variance
+            `noise² / weight`.
+        intercept: whether to fit a constant, which is never penalised.
+        penalty_weights: `(units,)` factors on the penalty. A zero leaves that unit unpenalised.
+        max_bytes: work that needs more memory than this is refused.
+
+    Returns:
+        `(posterior, info)`: a `Posterior` and a `FitInfo`. If `noise` is given, `info.evidence`
+        is that for this noise.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> posterior, info = je.fit_posterior(je.basis.linear(x), x, y, noise=0.1)
+        >>> print(info.ok, f"{je.predict(posterior.model, [0.5])[0]:.1f}")
+        True 1.0
     """
     encoder = None
     if isinstance(basis, Model):
@@ -78,24 +102,37 @@ def fit_posterior(
     data = as_data(x, y, weights)
     alpha = check_penalty(alpha, None, 0, ()).alpha
     penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes)
-    noise, intercept = check_noise(noise, data.output_shape), checks.flag("intercept", intercept)
-    posterior, info = _fit_posterior(basis, data, penalty, noise, intercept)
+    penalty = assume_noise(penalty, noise, data.output_shape)
+    posterior, info = _fit_posterior(basis, data, penalty, checks.flag("intercept", intercept))
     return replace(posterior, model=replace(posterior.model, encoder=encoder)), info
 
 
 def predict_std(
-    posterior: Posterior, x: Any, *, with_noise: bool = True, weights: Any = None
+    posterior: Posterior, x: Numbers, *, with_noise: bool = True, weights: Numbers | None = None
 ) -> Array:
-    """The predictive standard deviation, `noise · √(1 + 1 / rows + hᵀ (HᵀH + alpha)⁻¹ h)`.
+    """Gives the predictive standard deviation, `noise · √(1 + 1 / rows + hᵀ (HᵀH + alpha)⁻¹ h)`.
 
     `h` holds a row's centred features and `H` those of the training rows. Without a penalty, a
-    row outside the span of the training rows gets infinity. It is differentiable in `x` alone.
+    row outside the span of the training rows gets infinity.
+
+    It is differentiable in `x` and in all that `fit_posterior` took. The latter derivative is NaN
+    for a stream's posterior, and for one that `observe` refuses.
 
     Args:
-        posterior: from `fit_posterior`.
-        x: `(rows, inputs)`, or `(rows,)` for one input.
+        posterior: from `fit_posterior`, `stream.posterior` or `observe`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
         with_noise: `False` drops the leading 1, which leaves the uncertainty of the curve itself.
-        weights: `(rows,)`, of the new rows. The leading 1 becomes `1 / weight`.
+        weights: the precisions of the new rows, `(rows,)`. The leading 1 becomes `1 / weight`.
+
+    Returns:
+        The deviations, of shape `(rows,)` or `(rows, outputs)` like the predictions.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> posterior, info = je.fit_posterior(je.basis.linear(x), x, y, noise=0.1)
+        >>> print(f"{je.predict_std(posterior, [0.5], with_noise=False)[0]:.3f}")
+        0.022
     """
     model, x, _ = encoded(_check_posterior(posterior).model, x)
     inputs = as_inputs(x, allow_empty=True)
@@ -104,18 +141,31 @@ def predict_std(
     return map_rows(_predict_std, shared, rows, chunk_rows(count_units(model.basis, inputs), 512))
 
 
-def observe(posterior: Posterior, x: Any, y: Any, *, weights: Any = None) -> Posterior:
-    """The posterior after a few more rows, at a cost of units² for each. `.model` is current.
+def observe(
+    posterior: Posterior, x: Numbers, y: Numbers, *, weights: Numbers | None = None
+) -> Posterior:
+    """Updates a posterior with a few more rows, at a cost of units² for each.
 
     The penalty and the noise stay as they were, and so do the shapes, which suits `lax.scan`.
     The posterior must be proper: its penalty, or its rows, must determine every coefficient. Under
-    a transform one that is not, or a bad row, gives NaN. It is differentiable in the new rows.
+    a transform one that is not, or a bad row, gives NaN. It is differentiable like `predict_std`.
 
     Args:
-        posterior: from `fit_posterior` or `stream.posterior`.
-        x: `(rows, inputs)`, or `(rows,)` for one input.
-        y: their targets.
-        weights: `(rows,)`, as in `fit_posterior`.
+        posterior: from `fit_posterior`, `stream.posterior` or `observe`.
+        x: the inputs, of shape `(rows, inputs)`, or `(rows,)` for one input.
+        y: the targets, of shape `(rows,)` or `(rows, outputs)`.
+        weights: the rows' precisions, of shape `(rows,)`.
+
+    Returns:
+        The `Posterior` of all rows so far. Its `model` is current.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> posterior, info = je.fit_posterior(je.basis.linear(x), x, y, noise=0.1)
+        >>> posterior = je.observe(posterior, x, y)
+        >>> print(f"{je.predict_std(posterior, [0.5], with_noise=False)[0]:.3f}")
+        0.016
     """
     model, x, _ = encoded(_check_posterior(posterior).model, x)
     data, inverse = as_data(x, y, weights, allow_empty=True), posterior.inverse
@@ -137,14 +187,55 @@ def observe(posterior: Posterior, x: Any, y: Any, *, weights: Any = None) -> Pos
     return replace(after, model=replace(after.model, encoder=posterior.model.encoder))
 
 
-def check_noise(noise: Any, shape: tuple[int, ...]) -> Any:
-    """Checks a standard deviation for predictions of `shape` in each row, or `None`."""
+def sample(key: Array, posterior: Posterior, count: int) -> Model:
+    """Draws models from a posterior.
+
+    Their predictions scatter about those of `posterior.model` by `predict_std` with
+    `with_noise=False`. Each is one whole curve, as Thompson sampling needs.
+
+    Args:
+        key: a JAX random key.
+        posterior: from `fit_posterior`, `stream.posterior` or `observe`.
+        count: how many models to draw.
+
+    Returns:
+        A `Model` whose arrays have a leading axis of length `count`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> y = 2 * x + 0.1 * np.cos(40 * x)
+        >>> posterior, info = je.fit_posterior(je.basis.linear(x), x, y, noise=0.1)
+        >>> models = je.sample(jax.random.key(0), posterior, 8)
+        >>> print(jax.vmap(je.predict, (0, None))(models, x).shape)
+        (8, 20)
+    """
+    prior = _check_posterior(posterior).inverse.prior
+    checks.require("the prior's deviation", prior, lambda xp, a: a != xp.inf, "a positive alpha")
+    return _sample(checks.random_key(key), posterior, checks.size("count", count))
+
+
+@compiled("count")
+def _sample(key: Array, posterior: Posterior, count: int) -> Model:
+    model, (root, seen, prior, _) = posterior.model, posterior.inverse
+
+    def draw(normal: Array) -> Model:
+        level, along, beyond = jnp.split(normal * posterior.noise[None], [1, 1 + len(root)])
+        change = matmul(root.T, along) + prior * (beyond - matmul(seen, matmul(seen.T, beyond)))
+        offset = posterior.level * level[0] - matmul(posterior.mean, change)
+        return replace(model, coef=model.coef + change, intercept=model.intercept + offset)
+
+    shape = count, 1 + sum(root.shape), *posterior.noise.shape
+    return jax.vmap(draw)(jax.random.normal(key, shape, root.dtype))
+
+
+def assume_noise(penalty: Penalty, noise: Any, shape: tuple[int, ...]) -> Penalty:
+    """A posterior's penalty. `noise` is checked for predictions of `shape` in each row."""
     noise = None if noise is None else checks.non_negative("noise", noise)
     if noise is not None and noise.shape not in ((), shape):
         raise ValueError(
             f"noise has shape {noise.shape}; expected one number, or one per output, {shape}."
         )
-    return noise
+    return penalty._replace(noise=noise, precisions=True)
 
 
 def _check_posterior(posterior: Any) -> Posterior:
@@ -158,54 +249,58 @@ def _check_posterior(posterior: Any) -> Posterior:
 
 @staged("intercept")
 def _fit_posterior(
-    basis: Basis, data: Data, penalty: Penalty, noise: Array | None, intercept: bool
+    basis: Basis, data: Data, penalty: Penalty, intercept: bool
 ) -> tuple[Posterior, FitInfo]:
     rows = data.rows(float_type(basis, data.numbers))
     problem = as_problem(basis, rows)
     solution = solve(problem, penalty, intercept, "whole")
     fitted = as_model(basis, solution, penalty, rows.valid, rows, data)
-    inputs = None if is_plain(problem, penalty) else (problem, penalty)
-    return as_posterior(*fitted, solution, penalty.weights, noise, inputs, intercept)
+    source = None if is_plain(problem, penalty) else problem
+    return as_posterior(*fitted, solution, penalty, source, intercept)
 
 
 @compiled("intercept", cold=True)
 def as_posterior(
-    model: Model,
-    info: FitInfo,
-    solution: Solution,
-    penalty_weights: Array | None,
-    noise: Array | None,
-    inputs: Any,
-    intercept: bool,
+    model: Model, info: FitInfo, solution: Solution, penalty: Penalty, source: Any, intercept: bool
 ) -> tuple[Posterior, FitInfo]:
-    """The posterior about a fitted model. `inputs` are what a derivative could move."""
-    valid = info.status != Status.BAD_INPUT.value
-    if noise is None:
-        noise = _estimate_noise(solution, penalty_weights, intercept)
-        status = combine(info.status, first_failure((all_finite(noise), Status.INACCURATE)))
-    else:
-        valid &= all_finite(jnp.sqrt(noise))
-        status = combine(first_failure((valid, Status.BAD_INPUT)), info.status)
-    noise = noise.astype(solution.length.dtype) * jnp.ones_like(solution.length)
-    level, noise = no_derivative((intercept / jnp.sqrt(solution.total), noise), inputs)
-    coef, offset, noise = nan_unless(valid, (model.coef, model.intercept, noise))
-    model, noise = replace(model, coef=coef, intercept=offset), noise.reshape(offset.shape)
-    inverse = covariance(solution, even_penalty=penalty_weights is None)
-    posterior = Posterior(model, noise, solution.alpha, solution.means[0], level, inverse)
+    """The posterior about a fitted model.
+
+    Derivatives come from its `source`, if that is a `Problem`. In any other source they are NaN.
+    """
+    penalty = cast(penalty, dtype := solution.length.dtype)
+    diagonal, inverse = solution.diagonal(penalty)[:, 0], solution.inverse
+    spread = covariance(solution, even_penalty=penalty.weights is None)
+    # The hat matrix's trace is the rank less this shrinkage.
+    shrinkage = _shrinkage(inverse.root(), diagonal)
+    parts = spread.root, solution.means[0], intercept / jnp.sqrt(solution.total), shrinkage
+    if known := isinstance(source, Problem):
+        formula = functools.partial(_from_rows, intercept)
+        parts = derived_as(formula, parts, (source, diagonal), (spread.root, solution.means))
+    root, mean = parts[:2]
+    level, shrinkage = no_derivative(parts[2:], (source, penalty), not known or spread.prior != 0)
+
+    noise = solution.noise(penalty)
+    if penalty.noise is None:
+        rank = len(inverse.scale) - nullity(inverse)
+        spare = solution.observations - intercept - rank + shrinkage
+        resolved = spare > 1000 * len(inverse.scale) * jnp.finfo(dtype).eps
+        noise = jnp.where(resolved, solution.residual / jnp.sqrt(spare), jnp.nan)
+    noise = nan_unless(info.status != Status.BAD_INPUT.value, noise).reshape(model.intercept.shape)
+    status = combine(info.status, first_failure((all_finite(noise), Status.INACCURATE)))
+    posterior = Posterior(model, noise, solution.alpha, mean, level, spread._replace(root=root))
     return posterior, replace(info, status=status)
 
 
-def _estimate_noise(solution: Solution, weights: Array | None, intercept: bool) -> Array:
-    """The residual per degree of freedom, with the hat matrix's trace taken exactly."""
-    inverse = solution.inverse._replace(span=None)
-    units, dtype = len(inverse.scale), inverse.scale.dtype
-    diagonal = solution.alpha * (jnp.ones(units, dtype) if weights is None else weights)
-    roots = jnp.sqrt(lax.stop_gradient(diagonal)).astype(dtype)
-    shrinkage = jnp.square(inverse.half(jnp.diag(roots))).sum()
-    rank = units - (0 if inverse.null is None else inverse.null.size)
-    spare = solution.observations - intercept - rank + shrinkage
-    resolved = spare > 1000 * units * jnp.finfo(dtype).eps
-    return jnp.where(resolved, solution.residual / jnp.sqrt(spare), jnp.nan)
+def _shrinkage(root: Array, diagonal: Array) -> Array:
+    return (root * diagonal[None] * root).sum()
+
+
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _from_rows(intercept: bool, problem: Problem, diagonal: Array, root: Array, means: Any) -> Any:
+    """The covariance's root, the mean, the level and the shrinkage, for their derivatives."""
+    lower, mean = whitened_factor(problem, diagonal, root, means, intercept)
+    root = solve_triangular(lower, root, lower=True)
+    return root, mean, intercept / jnp.sqrt(problem.weights.sum()), _shrinkage(root, diagonal)
 
 
 def _predict_std(shared: tuple[Posterior, Array], rows: tuple[Inputs, Array | None]) -> Array:
@@ -228,12 +323,15 @@ def _observe(posterior: Posterior, data: Data, count: Any) -> Posterior:
     def step(at: Any, state: Any) -> Any:
         x, target, weight = jax.tree.map(lambda part: part[at, None], rows)
         values = jnp.where(weight[0] > 0, evaluate(model.basis, x)[0], 0)
-        return absorb(state, values, target[0], jnp.where(sound, weight[0], jnp.nan))
+        return absorb(*state, values, target[0], jnp.where(sound, weight[0], jnp.nan))
 
     readout = model.coef.reshape(len(model.coef), -1), model.intercept.ravel()
-    state = Running(*readout, posterior.mean, posterior.level), inverse
+    state = Running(*readout, posterior.mean, posterior.level, inverse.root), inverse.remainder
     count = len(data.y) if count is None else count
-    now, inverse = step(0, state) if len(data.y) == 1 else lax.fori_loop(0, count, step, state)
+    now, remainder = step(0, state) if len(data.y) == 1 else lax.fori_loop(0, count, step, state)
     coef, offset = now.coef.reshape(model.coef.shape), now.intercept.reshape(model.intercept.shape)
-    model = replace(model, coef=coef, intercept=offset)
+    model, inverse = (
+        replace(model, coef=coef, intercept=offset),
+        inverse._replace(root=now.root, remainder=remainder),
+    )
     return replace(posterior, model=model, mean=now.mean, level=now.level, inverse=inverse)

@@ -76,7 +76,7 @@ class Moments(NamedTuple):
         moving = differentiable(centred, problem, penalty, intercept=False)
         mean, target_mean = jnp.split(self.shift + offset, [units])
         level = target_mean - matmul(mean, moving.coef)
-        return solution._replace(coef=moving.coef, intercept=level, alpha=moving.alpha)
+        return moving._replace(intercept=level, means=solution.means)
 
 
 @jax.custom_jvp

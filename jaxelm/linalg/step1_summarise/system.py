@@ -19,8 +19,8 @@ class System(NamedTuple):
         mean: what centred each column; zero without an intercept.
         scale: what each column was divided by.
         size: each unit's length as the basis gave it, against which it was rounded.
-        observations: the number of observations. Whole weights count as repeats; others do not.
-        spare: the same, less one for an intercept.
+        observations: the number of observations, which is the total weight if weights are repeats.
+        intercept: whether an intercept was eliminated.
         total: the total weight.
         finite: whether the matrix held only finite numbers.
     """
@@ -37,7 +37,7 @@ class System(NamedTuple):
     scale: Array
     size: Array
     observations: Array
-    spare: Array
+    intercept: bool
     total: Array
     finite: Array
 
@@ -68,8 +68,8 @@ class System(NamedTuple):
         return jnp.square(matmul(self.rows, mix)).sum(axis=0) + jnp.maximum(rest, floor)
 
 
-def prepare(summary: Summary, outputs: int, intercept: bool) -> System:
-    """The system for a fit with or without an intercept."""
+def prepare(summary: Summary, outputs: int, intercept: bool, repeats: bool = True) -> System:
+    """The system for a fit with or without an intercept. Whole weights may count as `repeats`."""
     units, span = len(summary.shift) - outputs, summary.span
     total, first = summary.rows[0, 0], summary.rows[0, 1:]
     offset = -first / nonzero(total) if intercept else summary.shift
@@ -85,7 +85,7 @@ def prepare(summary: Summary, outputs: int, intercept: bool) -> System:
     if span is not None:
         scale, size = scale.at[:units].max(span.sizes[0]), span.sizes[1]
     scale, (weight, positive, fractional) = nonzero(scale), summary.tally
-    observations = jnp.where(fractional == 0, weight, positive)
+    observations = jnp.where(repeats & (fractional == 0), weight, positive)
     return System(
         rows=rows / scale[None],
         gram=summary.gram,
@@ -99,7 +99,7 @@ def prepare(summary: Summary, outputs: int, intercept: bool) -> System:
         span=span,
         compression=summary.compression,
         observations=observations,
-        spare=observations - intercept,
+        intercept=intercept,
         total=weight,
         # NaN or infinity anywhere in a column reaches its length.
         finite=all_finite(jnp.concatenate([scale, size, summary.shift, summary.tally])),

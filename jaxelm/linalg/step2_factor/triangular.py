@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,21 +58,25 @@ class Triangular(NamedTuple):
             return coef
         return coef - scale * matmul(self.null.projector, coef / scale)
 
-    def freedom(self, system: System, roots: Array) -> Array:
-        """The trace of the hat matrix."""
-        shrinkage = jnp.square(self.shrinkage(system, roots)).sum()
-        nullity = 0 if self.null is None else self.null.size
-        return jnp.maximum(system.units - shrinkage - nullity, 0)
+    def pivots(self, system: System, roots: Array) -> Array:
+        """Positive numbers whose product is the factor's determinant."""
+        return jnp.abs(jnp.diagonal(self.triangle))
 
-    def shrinkage(self, system: System, roots: Array) -> Array:
-        """`R⁻ᵀ diag(roots)`, or if that is large its product with probes (Hutchinson, 1989)."""
+    def freedom(self, system: System, roots: Array) -> Array:
+        """The trace of the hat matrix; with many units, from random probes (Hutchinson, 1989)."""
         exact = system.span is not None or system.units <= _EXACT_TRACE_UNITS
         sides = probes(system.units, roots.dtype, system.units if exact else _TRACE_PROBES)
-        return self.solve_transposed(roots[:, None] * sides)
+        shrinkage = jnp.square(self.solve_transposed(roots[:, None] * sides)).sum()
+        return jnp.maximum(system.units - shrinkage - nullity(self), 0)
 
     def defect(self) -> tuple[float, float]:
         """The distortion of `RᵀR` and the error in the fit, beyond those of a stable factor."""
         return 0.0, 0.0
+
+
+def nullity(factor: Any) -> Any:
+    """How many directions a factor, or its inverse, was found to leave undetermined."""
+    return 0 if factor.null is None else factor.null.size
 
 
 def _substitute(triangle: Array, values: Array, trans: str) -> Array:

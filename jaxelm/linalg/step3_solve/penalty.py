@@ -1,8 +1,12 @@
-"""Choosing the penalty by generalised cross-validation, GCV (Golub, Heath and Wahba, 1979).
+"""Choosing the penalty by the evidence, which is the marginal likelihood (MacKay, 1992).
 
-A coarse scan finds the best valley and bisection on the slope finds its floor. That takes a few
-triangular factorisations, which together cost a fraction of one SVD. Penalties lie on a fixed
-logarithmic lattice, so that rounding does not move the choice.
+The evidence is greatest where the penalty's value equals one noise variance for each effective
+coefficient. That assumes a Gaussian prior. Real targets are rougher than it expects, so it takes
+their detail for noise, and the search settles for a lower value: see `_wanted_share`.
+
+A coarse scan finds the valley of greatest evidence and bisection on the slope finds its floor. That
+takes a few triangular factorisations, which together cost a fraction of one SVD. Penalties lie on a
+fixed logarithmic lattice, so that rounding does not move the choice.
 """
 
 import math
@@ -16,18 +20,18 @@ from jax import Array, lax
 from jaxelm.core.trees import select
 from jaxelm.linalg.products import nonzero
 from jaxelm.linalg.step1_summarise.system import System
-from jaxelm.linalg.step2_factor.triangular import Triangular
 from jaxelm.linalg.step3_solve.error import tolerance
-from jaxelm.linalg.step3_solve.solution import Solution
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 
-# Plain GCV often has a false minimum where the model interpolates. This overcharge removes it
-# (Kim and Gu, 2004).
-_FREEDOM_COST = 1.1
+# Where the model interpolates, the evidence levels off, and repeated rows even make it rise.
+# Charging complexity this much more tilts that plain away, and hardly moves a true maximum.
+_COMPLEXITY_COST = 1.02
+# The share of the evidence's value that the search asks for: this many times the relative error,
+# within these bounds. They were chosen on the tables and curves of `benchmarks/penalty.py`, with
+# other draws too. The tables' mean error changes little for factors from 6 and bounds near these.
+_SHARE_PER_ERROR, _LEAST_SHARE, _MOST_SHARE = 12, 0.05, 0.75
 # Up to how many units: lattice points per decade, and points scanned. Each costs units³.
 _EFFORT = {384: (4, 7), 1536: (2, 3), math.inf: (1, 1)}
-
-# From a penalty to its solution, its factor, and the roots of its diagonal.
-Attempt = Callable[[Array], tuple[Solution, Triangular, Array]]
 
 
 class _Search(NamedTuple):
@@ -48,19 +52,19 @@ class _Search(NamedTuple):
     hidden: Array
 
 
-def choose(system: System, weights: Array | None, attempt: Attempt) -> Solution:
+def choose(system: System, penalty: Penalty, attempt: Callable[[Array], Solution]) -> Solution:
     """The solution at the best penalty, which is never too small for the working precision."""
     lengths = jnp.where(system.size > 0, system.scale[: system.units], 0)
     lengths = lengths if system.span is None else system.span.lengths
     per_decade, scans = next(effort for most, effort in _EFFORT.items() if len(lengths) <= most)
     scans = scans if lengths.dtype == jnp.float32 else 2 * scans
-    bottom, top = (jnp.round(per_decade * end) for end in _decades(lengths, weights))
+    bottom, top = (jnp.round(per_decade * end) for end in decades(lengths, penalty.weights))
     stride = jnp.ceil((top - bottom) / (scans + 1))
 
     @jax.jit
     def read(point: Array) -> tuple[Solution, Array, Array]:
-        solution, factor, roots = attempt(10 ** (point / per_decade))
-        return solution, *_score(system, solution, factor, roots)
+        solution = attempt(10 ** (point / per_decade))
+        return solution, *_score(system, solution, penalty)
 
     def advance(state: tuple[_Search, Solution]) -> tuple[_Search, Solution]:
         last = state[0]
@@ -105,7 +109,7 @@ def _relief(compression: Array, near: Solution, alpha: Array) -> Array:
     return jnp.fmax(jnp.minimum(compression**1.5, room * alpha / near.alpha), 1)
 
 
-def _decades(lengths: Array, weights: Array | None) -> tuple[Array, Array]:
+def decades(lengths: Array, weights: Array | None) -> tuple[Array, Array]:
     """From a penalty that is lost in rounding to one that flattens every column."""
     limits = jnp.finfo(lengths.dtype)
     logs = 2 * jnp.log10(lengths) - (0 if weights is None else jnp.log10(weights))
@@ -118,26 +122,27 @@ def _decades(lengths: Array, weights: Array | None) -> tuple[Array, Array]:
     return jnp.clip(ends[0], -reach, reach - 4), jnp.clip(ends[1], 4 - reach, reach)
 
 
-def _score(
-    system: System, solution: Solution, factor: Triangular, roots: Array
-) -> tuple[Array, Array]:
-    """GCV, and whether its minimum lies at a higher penalty.
-
-    The score is the mean over outputs of a logarithm, so that their units do not matter.
-    """
-    squares, dtype = jnp.square(solution.residual / solution.length), roots.dtype
-    spare = system.spare - _FREEDOM_COST * solution.freedom
-    # The derivatives of the squared residual and the freedom in the penalty's logarithm.
-    penalised = roots[:, None] * (roots[:, None] * factor.coefficients(system))
-    of_squares = 2 * jnp.square(factor.solve_transposed(penalised)).sum(axis=0)
-    shrunk = factor.shrinkage(system, roots)
-    of_freedom = jnp.square(roots[:, None] * factor.solve(shrunk)).sum() - jnp.square(shrunk).sum()
-
-    shares = (squares > 0).astype(dtype) / nonzero((squares > 0).sum().astype(dtype))
-    score = (shares * jnp.log(nonzero(squares))).sum() - 2 * jnp.log(spare)
-    slope = (shares * of_squares / nonzero(squares)).sum() + 2 * _FREEDOM_COST * of_freedom / spare
-    usable = solution.estimate.reliable & (spare > 0)
-    usable &= (solution.estimate.floor <= tolerance(dtype) / 2).all()
-    # Once the fit is this exact, a lower penalty only lets rounding into the null space.
-    usable &= (squares > jnp.finfo(dtype).eps ** (4 / 3)).any()
+def _score(system: System, solution: Solution, penalty: Penalty) -> tuple[Array, Array]:
+    """Minus the evidence, and whether the best penalty lies above this one."""
+    noise, dtype = solution.noise(penalty), solution.coef.dtype
+    score = -solution._replace(log_det=_COMPLEXITY_COST * solution.log_det).evidence(penalty)
+    usable = solution.estimate.reliable & (solution.estimate.floor <= tolerance(dtype) / 2).all()
+    wanted = solution.freedom + system.intercept - solution.unpenalised
+    if penalty.noise is None:
+        error = (solution.residual / solution.length).max()
+        # Once the fit is this exact, a lower penalty only lets rounding into the null space.
+        usable &= error > jnp.finfo(dtype).eps ** (2 / 3)
+        wanted *= _wanted_share(error, wanted / (solution.observations - solution.unpenalised))
+    value = jnp.square(solution.penalty_norm(penalty) / nonzero(noise))
+    slope = jnp.where(noise > 0, value - wanted, 0).sum()
     return jnp.where(usable, score, jnp.inf), ~(usable & (slope > 0))
+
+
+def _wanted_share(error: Array, leverage: Array) -> Array:
+    """How much of the penalty's value to ask for, given the relative error and the mean leverage.
+
+    The closer a fit is on new rows, the more of its error is detail and not noise, and the lower
+    the share. Towards interpolation it rises to the full cost, which keeps the search away.
+    """
+    share = jnp.clip(_SHARE_PER_ERROR * error / jnp.abs(1 - leverage), _LEAST_SHARE, _MOST_SHARE)
+    return share + (_COMPLEXITY_COST - share) * leverage

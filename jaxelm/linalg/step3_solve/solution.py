@@ -1,5 +1,6 @@
 """Step 3: from a factor to coefficients, in the caller's units."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,17 +9,26 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxelm.core.status import Status, first_failure
 from jaxelm.core.trees import all_finite
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt
 from jaxelm.linalg.step1_summarise.system import System
-from jaxelm.linalg.step2_factor.triangular import NullSpace, Triangular
+from jaxelm.linalg.step2_factor.triangular import NullSpace, Triangular, nullity
 from jaxelm.linalg.step3_solve.error import Estimate, estimate_error, tolerance
 
 
 class Penalty(NamedTuple):
-    """`alpha · Σ weights · coef²`. No `alpha` means that GCV chooses it; no `weights`, ones."""
+    """`alpha · Σ weights · coef²`, and the noise that its evidence assumes.
+
+    Attributes:
+        alpha: `None` has it chosen from the data.
+        weights: `None` stands for ones.
+        noise: the standard deviation of a target of weight one; `None` takes the likeliest.
+        precisions: `True` if the rows' weights are precisions even when they are all whole.
+    """
 
     alpha: Any
     weights: Any = None
+    noise: Any = None
+    precisions: Any = None
 
 
 class Inverse(NamedTuple):
@@ -46,6 +56,11 @@ class Inverse(NamedTuple):
         """Columns whose squared lengths are `vᵀ A⁺ v`, for the columns `v` of `values`."""
         return solve_triangular(self.triangle, self.inward(values) / self.scale[:, None], trans="T")
 
+    def root(self) -> Array:
+        """The matrix that `half` applies. It has one row for each direction of the span."""
+        root = self._replace(span=None).half(jnp.eye(len(self.scale), dtype=self.scale.dtype))
+        return root if self.span is None else matmul(root, self.span.T)
+
     def unseen(self, values: Array) -> Array:
         """The part of `values` in the null space or outside the span."""
         return values - self.outward(self.inward(values))
@@ -64,9 +79,13 @@ class Inverse(NamedTuple):
 class Solution(NamedTuple):
     """A ridge solution. `predictions = matrix @ coef + intercept`.
 
+    The first four attributes can carry derivatives in the problem.
+
     Attributes:
         coef: `(units, outputs)`.
         intercept: `(outputs,)`; zero if none was asked for.
+        residual: the weighted norm of each output's errors.
+        log_det: `log det(I + HᵀH / alpha)`, for the centred and weighted matrix `H`.
         alpha: the penalty used.
         error: the estimated rounding error of each output's fitted values, relative to `length`.
         finite: whether the matrix held only finite numbers.
@@ -74,8 +93,8 @@ class Solution(NamedTuple):
         improvable: whether a better summary would improve it.
         means: what centred the matrix and the targets.
         length: the weighted norm of each centred target.
-        residual: the weighted norm of each output's errors.
         freedom: the effective number of coefficients, without the intercept.
+        unpenalised: how many coefficients have no penalty, the intercept among them.
         observations: the number of observations.
         total: their total weight.
         inverse: the factors, for derivatives, leverages and variances.
@@ -83,6 +102,8 @@ class Solution(NamedTuple):
 
     coef: Array
     intercept: Array
+    residual: Array
+    log_det: Array
     alpha: Array
     error: Array
     finite: Array
@@ -90,11 +111,39 @@ class Solution(NamedTuple):
     improvable: Array
     means: tuple[Array, Array]
     length: Array
-    residual: Array
     freedom: Array
+    unpenalised: Array
     observations: Array
     total: Array
     inverse: Inverse
+
+    def diagonal(self, penalty: Penalty) -> Array:
+        """`(units, 1)` or `(units, outputs)`: the penalty on each squared coefficient."""
+        weights = jnp.ones_like(self.coef[:, 0]) if penalty.weights is None else penalty.weights
+        return jnp.outer(weights, self.alpha)
+
+    def penalty_norm(self, penalty: Penalty) -> Array:
+        """The square root of the penalty's value, for each output."""
+        return norm(safe_sqrt(self.diagonal(penalty)) * self.coef, axis=0)
+
+    def noise(self, penalty: Penalty) -> Array:
+        """Each output's noise: the likeliest, or else the given one but no less than rounding."""
+        if penalty.noise is None:
+            spare = jnp.maximum(self.observations - self.unpenalised, 1)
+            return jnp.hypot(self.residual, self.penalty_norm(penalty)) / jnp.sqrt(spare)
+        rounding = jnp.finfo(self.length.dtype).eps * self.length / jnp.sqrt(self.observations)
+        return jnp.maximum(penalty.noise, rounding)
+
+    def evidence(self, penalty: Penalty) -> Array:
+        """The log marginal likelihood, for a prior variance of `noise² / alpha` (MacKay, 1992).
+
+        Each output has a noise of its own. A constant output has none, and adds nothing.
+        """
+        noise = self.noise(penalty)
+        divisor, spare = nonzero(noise), self.observations - self.unpenalised
+        misfit = (self.residual / divisor) ** 2 + (self.penalty_norm(penalty) / divisor) ** 2
+        each = -spare * jnp.log(math.tau**0.5 * divisor) - (misfit + self.log_det) / 2
+        return jnp.where(noise == 0, 0, jnp.where(self.alpha == 0, -jnp.inf, each)).sum()
 
     def status(self, valid: Array) -> Array:
         """The status, given whether the caller's arguments were `valid`."""
@@ -119,6 +168,9 @@ def solve_factored(system: System, factor: Any, alpha: Array, roots: Array) -> S
         regular = 30 * jnp.finfo(coef.dtype).eps * estimate.condition < 1
         improvable |= ~system.finite | ~regular
     improvable &= (alpha >= 0) & (alpha < jnp.inf)
+    # A column with no penalty has a flat prior, in the caller's units.
+    ratios = factor.pivots(system, roots) / jnp.where(roots > 0, roots, 1 / scale)
+    flat = jnp.maximum((roots == 0).sum(dtype=coef.dtype) - nullity(factor), 0)
     inverse: Any = None
     if isinstance(factor, Triangular):
         inverse = Inverse(
@@ -136,6 +188,8 @@ def solve_factored(system: System, factor: Any, alpha: Array, roots: Array) -> S
         length=length,
         residual=length * jnp.sqrt(squared_residual),
         freedom=factor.freedom(system, roots),
+        log_det=2 * jnp.log(ratios).sum(),
+        unpenalised=flat + system.intercept,
         observations=system.observations,
         total=system.total,
         inverse=inverse,

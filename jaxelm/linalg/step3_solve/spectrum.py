@@ -90,6 +90,9 @@ class Diagonal(NamedTuple):
         coef = matmul(self.spectrum.right, self.gains[:, None] * self.targets)
         return system.scale[: system.units, None] * coef
 
+    def pivots(self, system: System, roots: Array) -> Array:
+        return jnp.hypot(self.spectrum.values / system.scale[: system.units], roots)
+
     def freedom(self, system: System, roots: Array) -> Array:
         return jnp.square(self.cosines).sum()
 

@@ -29,7 +29,12 @@ from jaxelm.runtime.stages import compiled, is_plain, repeat
 # Below this many rows × units², compiling the steps takes longer than they save in many fits.
 _LEAST_WORK = 2**36
 _COMPRESSIONS = (2, 3, 4, 8, 16, 32, 64)
-_MOST_STEPS, _MOST_ENERGY = 30, 2.5e-4**2
+_MOST_STEPS = 30
+# The steps end once the error, as a norm over all rows, is under this share of the targets' norm,
+# and under this share of one row's noise. So a column that few rows determine is solved too.
+_TARGETS_SHARE, _NOISE_SHARE = 2.5e-4, 0.25
+# The mean square of `scramble`, by which a sketch's Gram matrix is too large.
+_SKETCH_GAIN = 13 / 12
 
 Operator = Callable[[Array], Array]
 
@@ -85,24 +90,22 @@ def precondition(solution: Solution, intercept: bool, side: Array) -> Array:
 
 
 def residual_moments(
-    problem: Problem, means: Any, at: Any, dual: Any = None, skip: bool = False
-) -> tuple[Array, Array, Array | None]:
-    """`HᵀWr` and `1ᵀWr` for the residuals `r` at `at`, and `HᵀWλ` with `λ` held constant.
+    problem: Problem, means: Any, at: Any, dual: Any = None, skip: bool = False, unit: Any = 1
+) -> tuple[Array, Array, Array | None, Array]:
+    """`HᵀWr`, `1ᵀWr`, `HᵀWλ` with `λ` held constant, and `rᵀWr / unit²`, for the residuals `r`.
 
-    `at` is `(coef, level)`, and `λ` is `H dual[0] + dual[1] r`.
+    They are taken `at` `(coef, level)`, and `λ` is `H dual[0] + dual[1] r`.
     """
 
     def term(pairs: Any, weights: Array) -> Any:
-        columns = problem.expand(pairs[0]).astype(weights.dtype).T
-        # Only a row of weight zero can be other than finite here.
-        columns = jnp.where(jnp.isfinite(columns), columns - means[0][:, None], 0)
-        residuals = (pairs[1] - means[1][None] - at[1][None]).T - thin_matmul(at[0].T, columns)
-        weighted = weights[None] * residuals
-        gradient, total = thin_matmul(weighted, columns.T).T, weighted.sum(axis=1)
-        if dual is None:
-            return gradient, total, None
-        multipliers = lax.stop_gradient(thin_matmul(dual[0].T, columns) + dual[1].T * residuals)
-        return gradient, total, thin_matmul(weights[None] * multipliers, columns.T).T
+        columns, targets = problem.centred(pairs, means)
+        residuals = targets - at[1][:, None] - thin_matmul(at[0].T, columns)
+        weighted, reach = weights[None] * residuals, None
+        if dual is not None:
+            multipliers = lax.stop_gradient(thin_matmul(dual[0].T, columns) + dual[1].T * residuals)
+            reach = thin_matmul(weights[None] * multipliers, columns.T).T
+        squares = (weights[None] * jnp.square(residuals / jnp.reshape(unit, (-1, 1)))).sum(axis=1)
+        return thin_matmul(weighted, columns.T).T, weighted.sum(axis=1), reach, squares
 
     size = chunk_rows(4 * problem.width, least=128)
     return sum_chunks(term, problem.pairs, problem.weights, size, skip)
@@ -158,46 +161,76 @@ def _mix(expand: Callable[[Any], Array], rows: tuple[Any, Array]) -> Array:
 def correct(rough: Solution, problem: Problem, penalty: Penalty, intercept: bool) -> Solution:
     """From a sketch's solution to the problem's. It is `improvable` if the steps fell short."""
 
-    def step(last: Iterate, first: Any = False) -> Iterate:
+    def moments(last: Iterate, first: bool) -> Any:
         shared = problem.expand, rough.means, rough.length, last, first
         size = 256 * chunk_rows(4 * problem.width, least=16)
-        moments = sum_blocks(_moments, shared, problem.pairs, problem.weights, size)
-        return _step(last, moments, rough, penalty.weights, first, intercept)
+        return sum_blocks(_moments, shared, problem.pairs, problem.weights, size)
+
+    def step(last: Iterate, first: Any = None) -> Iterate:
+        sums = (first or moments(last, False))[0]
+        return _step(last, sums, rough, penalty, first is not None, goal, intercept)
 
     def needed(now: Iterate) -> Array:
-        return ~xp.asarray(rough.improvable) & (xp.asarray(now.energy) > _MOST_ENERGY).any()
+        return ~xp.asarray(rough.improvable) & (xp.asarray(now.energy) > goal).any()
 
     xp = np if is_plain(rough) else jnp
-    unknowns = xp.pad(xp.asarray(rough.coef) / xp.asarray(rough.length)[None], ((0, 1), (0, 0)))
+    coef, residual, length, floor = map(
+        xp.asarray, (rough.coef, rough.residual, rough.length, rough.estimate.floor)
+    )
+    noise = residual / length / len(problem.weights) ** 0.5
+    goal = xp.clip(_NOISE_SHARE * noise, floor, _TARGETS_SHARE) ** 2
+    unknowns = xp.pad(coef / length[None], ((0, 1), (0, 0)))
     start = Iterate(unknowns, 0 * unknowns, unknowns, 0 * unknowns[0])
-    end = repeat(step, step(start, first=True), needed, _MOST_STEPS)
-    solution = _conclude(end, rough._replace(inverse=None), *problem[2:], intercept)  # type: ignore[arg-type]
+    first = moments(start, True)
+    end = repeat(step, step(start, first), needed, _MOST_STEPS)
+    bare: Any = rough._replace(inverse=None)  # type: ignore[arg-type]
+    solution = _conclude(start, end, first, goal, bare, penalty, *problem[2:], intercept)
     return solution._replace(inverse=rough.inverse)
 
 
 @compiled()
-def _moments(shared: Any, pairs: Any, weights: Array) -> Array:
-    """The first direction is the unknowns, and meets the targets, scaled to length one."""
+def _moments(shared: Any, pairs: Any, weights: Array) -> tuple[Array, Array]:
+    """The `first` call gives the initial residual and squared error; later ones give `−A·p`.
+
+    The targets are scaled to length one.
+    """
     expand, means, length, (_, _, direction, _), first = shared
     targets = jnp.where(first, (pairs[1] - means[1][None]) / length[None], 0)
     problem, at = Problem(expand, pairs[0], targets, weights), (direction[:-1], direction[-1])
-    return jnp.vstack(residual_moments(problem, (means[0], 0 * length), at, skip=True)[:2])
+    gradient, total, _, squares = residual_moments(problem, (means[0], 0 * length), at, skip=True)
+    return jnp.vstack([gradient, total]), squares
 
 
 @compiled("intercept", cold=True)
 def _step(
-    last: Iterate, moments: Array, rough: Solution, factors: Any, first: Array, intercept: bool
+    last: Iterate,
+    moments: Array,
+    rough: Solution,
+    penalty: Penalty,
+    first: Array,
+    goal: Array,
+    intercept: bool,
 ) -> Iterate:
-    diagonal = rough.alpha if factors is None else rough.alpha * factors[:, None]
+    diagonal = rough.diagonal(penalty)
     downhill = jnp.vstack([moments[:-1] - diagonal * last.direction[:-1], intercept * moments[-1]])
     moved = select(first, (last.unknowns, downhill), _moved(last, -downhill))
     now = _turned(last, *moved, functools.partial(precondition, rough, intercept))
     # In a sweep, a member that has arrived stays.
-    return select(first | (last.energy > _MOST_ENERGY).any(), now, last)
+    return select(first | (last.energy > goal).any(), now, last)
 
 
 @compiled("centre")
-def _conclude(end: Iterate, rough: Solution, targets: Array, weights: Array, centre: bool) -> Any:
+def _conclude(
+    start: Iterate,
+    end: Iterate,
+    first: tuple[Array, Array],
+    goal: Array,
+    rough: Solution,
+    penalty: Penalty,
+    targets: Array,
+    weights: Array,
+    centre: bool,
+) -> Any:
     total, positive, fractional = tally_weights(weights)
     centred = jnp.where(weights[:, None] > 0, targets - rough.means[1][None], 0)
     centred = centred - centre * matmul(weights[None] / total, centred)
@@ -206,7 +239,13 @@ def _conclude(end: Iterate, rough: Solution, targets: Array, weights: Array, cen
     # A sketch stretches no direction by much more than a factor of two.
     excess, floor = 2 * jnp.sqrt(jnp.abs(end.energy)), rough.estimate.floor
     error = jnp.hypot(floor, excess)
-    arrived = (end.energy <= _MOST_ENERGY) & (error <= tolerance(error.dtype))
+    arrived = (end.energy <= goal) & (error <= tolerance(error.dtype))
+    # The squared error is quadratic, so its slopes at both ends of the way give its fall exactly.
+    slopes = first[0].at[:-1].add(rough.diagonal(penalty) * end.unknowns[:-1])
+    squares = first[1] - (slopes * (end.unknowns - start.unknowns)).sum(axis=0)
+    # Mixing rows lowers the determinant, by an amount that the Marchenko–Pastur law predicts.
+    load = rough.freedom * (1 / rough.observations - 1 / positive)
+    bias = rough.freedom * (math.log(_SKETCH_GAIN) - load / 2 - load**2 / 6)
     return rough._replace(
         coef=coef,
         intercept=means[1] - matmul(means[0], coef),
@@ -214,6 +253,8 @@ def _conclude(end: Iterate, rough: Solution, targets: Array, weights: Array, cen
         estimate=rough.estimate._replace(excess=excess, distortion=jnp.ones((), error.dtype)),
         improvable=(rough.improvable | ~arrived.all()) & (rough.alpha >= 0),
         means=means,
+        residual=rough.length * jnp.sqrt(jnp.maximum(squares, floor**2)),
+        log_det=rough.log_det - bias,
         length=nonzero(norm(jnp.sqrt(weights)[:, None] * centred, axis=0)),
         observations=jnp.where(fractional == 0, total, positive),
         total=total,

@@ -1,0 +1,119 @@
+"""Held-out errors from one summary of each fold, so that the rows are read once."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxelm.core.data import Rows
+from jaxelm.core.status import Status
+from jaxelm.core.trees import cast, nan_unless
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, norm
+from jaxelm.linalg.solver import solve_summary
+from jaxelm.linalg.step1_summarise.moments import Moments
+from jaxelm.linalg.step1_summarise.summary import exact_summary
+from jaxelm.linalg.step1_summarise.system import prepare
+from jaxelm.linalg.step3_solve.penalty import decades
+from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.linalg.step3_solve.spectrum import decompose
+from jaxelm.runtime.chunks import chunk_rows, fold_chunks, take_rows
+from jaxelm.runtime.padding import padded_count
+from jaxelm.runtime.stages import compiled, is_plain
+
+# A choice by groups tries this many penalties, which is about three a decade in float32.
+_CANDIDATES = 64
+
+
+def deal_folds(group: np.ndarray | None, rows: int, folds: int) -> np.ndarray:
+    """The rows of each fold, padded with −1 to one length."""
+    if group is None:
+        fold = np.arange(rows) % folds
+    else:
+        sizes = np.bincount(group)
+        homes, loads = np.zeros_like(sizes), np.zeros(folds)
+        for index in np.argsort(-sizes, kind="stable"):
+            homes[index] = loads.argmin()
+            loads[homes[index]] += sizes[index]
+        fold = homes[group]
+    counts = np.bincount(fold)
+    if len(counts) < folds:
+        what = "rows" if group is None else "groups"
+        raise ValueError(f"folds is {folds}; expected at most the number of {what}, {len(counts)}.")
+    length = padded_count(np.empty(counts.max())) if is_plain() else counts.max()
+    members = np.full((folds, length), -1, np.int32)
+    members[np.arange(length)[None] < counts[:, None]] = np.argsort(fold, kind="stable")
+    return members
+
+
+@compiled("intercept")
+def choose_by_folds(problem: Problem, penalty: Penalty, members: Array, intercept: bool) -> Array:
+    """The penalty of least held-out error. It is NaN if fewer than two folds have any weight."""
+    problem, penalty = lax.stop_gradient((problem, cast(penalty, problem.targets.dtype)))
+    # Every output counts alike, whatever its units.
+    deviations = Rows(*problem[1:]).target_moments()[1]
+    parts, statuses, alphas = score_folds(problem, penalty, members, deviations, intercept)
+    ok = (statuses == Status.OK.value).all(axis=0)
+    # The least penalty that the folds can resolve may be too small for all rows together.
+    best = jnp.where(ok & jnp.roll(ok, -1), parts.sum(axis=0), jnp.inf).argmin()
+    return nan_unless(jnp.count_nonzero(fold_weights(problem, members)) > 1, alphas[best])
+
+
+def fold_weights(problem: Problem, members: Array) -> Array:
+    """The total weight of each fold."""
+    return jnp.where(members >= 0, problem.weights[members], 0).sum(axis=1)
+
+
+def take_fold(problem: Problem, members: Array) -> Problem:
+    """The problem of one fold's rows."""
+    rows, targets = take_rows(problem.pairs, jnp.maximum(members, 0))
+    weights = jnp.where(members >= 0, problem.weights[members], 0)
+    return Problem(problem.expand, rows, targets, weights)
+
+
+def score_folds(
+    problem: Problem, penalty: Penalty, members: Array, deviation: Array, intercept: bool
+) -> tuple[Array, Array, Array]:
+    """Each fold's part of the score and its status, both `(folds, penalties)`, and the penalties.
+
+    Errors are relative to `deviation`. If `penalty.alpha` is `None`, the penalties fall from one
+    that flattens every column to one that is lost in rounding.
+    """
+    empty, outputs = Moments.empty(problem.width, deviation.dtype), problem.targets.shape[1]
+    root = deviation.reshape(1, -1) * jnp.sqrt(problem.weights.sum())
+    size = chunk_rows(problem.width, least=4 * problem.width)
+
+    def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
+        ones = jnp.ones_like(weights)
+        return moments.absorb(problem.columns(pairs, ones, None)[1:], weights, ones)
+
+    def forward(before: Moments, members: Array) -> tuple[Moments, tuple[Moments, Moments]]:
+        fold = take_fold(problem, members)
+        own = fold_chunks(absorb, empty, fold.pairs, fold.weights, size, Moments.join)
+        return before.join(own), (before, own)
+
+    def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
+        before, own = pair
+        summary = exact_summary(*before.join(after), folds=1 + members.size // size)
+        means = jnp.concatenate(prepare(summary, outputs, intercept).means)
+        matrix, targets = jnp.split(own.about(means)[:, 1:], [problem.units], axis=1)
+
+        def score(solution: Solution) -> tuple[Array, Array]:
+            errors = (matmul(matrix, solution.coef) - targets) / root
+            return jnp.square(errors).sum(axis=0).mean(), solution.status(jnp.bool_(True))
+
+        def by_factor(alpha: Array) -> tuple[Array, Array]:
+            return score(solve_summary(summary, outputs, penalty._replace(alpha=alpha), intercept))
+
+        if penalty.weights is not None:
+            return after.join(own), lax.map(by_factor, alphas)
+        spectrum = decompose(summary, outputs, intercept)
+        return after.join(own), jax.vmap(lambda alpha: score(spectrum.solve(alpha)))(alphas)
+
+    whole, pairs = lax.scan(forward, empty, members)
+    if (alphas := penalty.alpha) is None:
+        low, high = decades(norm(whole.triangle[:, 1:-outputs], axis=0), penalty.weights)
+        alphas = 10 ** jnp.linspace(jnp.ceil(high), jnp.floor(low), _CANDIDATES)
+    return *lax.scan(backward, empty, pairs, reverse=True)[1], alphas
