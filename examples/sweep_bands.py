@@ -43,7 +43,7 @@ figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained
 left.semilogy(penalties, label=["strong", "weak", "of no use"])
 left.set(xlabel="step", ylabel="penalty")
 right.plot(errors, label="banded")
-right.axhline(plain, color="k", linestyle="--", label="one penalty, by GCV")
+right.axhline(plain, color="k", linestyle="--", label="one penalty, by the evidence")
 right.set(xlabel="step", ylabel="test RMSE")
 left.legend()
 right.legend()

@@ -26,7 +26,7 @@ from jaxelm.readout.least_squares import FitInfo, ridge
 from jaxelm.readout.pruning import PrefixInfo, prune, score_prefixes
 from jaxelm.readout.selection import PathInfo, path
 from jaxelm.readout.textbook import gram, power_series
-from jaxelm.readout.uncertainty import Posterior, fit_posterior, observe, predict_std
+from jaxelm.readout.uncertainty import Posterior, fit_posterior, observe, predict_std, sample
 from jaxelm.training.objective import loss
 from jaxelm.training.parameters import partition
 from jaxelm.training.softmax import SoftmaxInfo, fit_softmax
@@ -85,6 +85,7 @@ __all__ = [
     "prune",
     "ridge",
     "rule",
+    "sample",
     "save",
     "score_prefixes",
     "stream",

@@ -157,6 +157,9 @@ def rebuild(description: Any, arrays: Mapping[str, Any], custom: Mapping[str, An
         for (owner, name), options in _CHOICES.items():
             if issubclass(found, owner) and isinstance(fields.get(name), str):
                 _known(fields[name], options)
+        if found is Covariance and fields["remainder"].root is None:
+            # Files of format 2 hold no remainder for the root.
+            fields["remainder"] = fields["remainder"]._replace(root=0 * fields["root"])
         return found(**fields)
 
     return visit(description)

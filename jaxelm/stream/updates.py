@@ -23,7 +23,7 @@ from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
 from jaxelm.readout.least_squares import FitInfo, check_penalty
-from jaxelm.readout.uncertainty import Posterior, as_posterior, check_noise
+from jaxelm.readout.uncertainty import Posterior, as_posterior, assume_noise
 from jaxelm.runtime.padding import padded_pieces
 from jaxelm.runtime.placement import array_module
 from jaxelm.runtime.stages import compiled, is_plain, lenient
@@ -222,10 +222,12 @@ def posterior(
     if _check_state(state).classes is not None:
         raise ValueError("state is a classifier's stream; expected one begun without classes.")
     penalty = _check_solvable(state, alpha, penalty_weights, ())
-    noise, intercept = check_noise(noise, state.output_shape), checks.flag("intercept", intercept)
-    inputs = None if is_plain(state, penalty) else (state.levels, state.waiting, penalty)
-    fitted = _solve(state, penalty, intercept)
-    return as_posterior(*fitted, penalty.weights, noise, inputs, intercept)
+    penalty, intercept = (
+        assume_noise(penalty, noise, state.output_shape),
+        checks.flag("intercept", intercept),
+    )
+    source = None if is_plain(state, penalty) else (state.basis, state.levels, state.waiting)
+    return as_posterior(*_solve(state, penalty, intercept), penalty, source, intercept)
 
 
 def fit(

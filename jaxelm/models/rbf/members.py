@@ -51,7 +51,7 @@ class Member(NamedTuple):
 
     Attributes:
         fitted: its outputs on every row.
-        unseen: the same, had its readout not seen the row, as GCV estimates that.
+        unseen: the same, had its readout not seen the row, estimated from the mean leverage.
         status: of its solve.
     """
 
@@ -97,12 +97,12 @@ def begin(
 
 
 def smooth_member(basis: Concat, table: Table, classify: bool) -> Member:
-    """The member whose units stay where they start, and whose penalty GCV chooses."""
+    """The member whose units stay where they start, and whose penalty the evidence chooses."""
     model, info = fit_readout(basis, Data(*table.rows, None), None)
     member = _member(model, table, info.freedom, info.status)
     if classify:
         return member
-    # GCV admits huge coefficients that cancel, which the least drift in an input upsets.
+    # That choice admits huge coefficients that cancel, which the least drift in an input upsets.
     return _in_closed_form(basis, table, _floored(info.alpha, table, member.fitted))
 
 
