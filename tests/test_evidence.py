@@ -118,9 +118,10 @@ def test_the_second_derivative_is_right_or_nan():
 @pytest.mark.parametrize("rows", [60, 12])
 def test_the_chosen_penalty_is_a_little_below_the_likeliest(rows):
     alphas = np.logspace(-4, 4, 81)
-    likeliest = alphas[np.argmax([references.evidence(H[:rows], Y[:rows], a) for a in alphas])]
-    chosen = je.fit(BASIS, X[:rows], Y[:rows], weights=np.ones(rows))[1].alpha
-    assert 0.3 < chosen / likeliest < 1.2
+    evidences = [references.evidence(H[:rows], Y[:rows], alpha) for alpha in alphas]
+    info = je.fit(BASIS, X[:rows], Y[:rows], weights=np.ones(rows))[1]
+    assert info.alpha < 1.2 * alphas[np.argmax(evidences)]
+    assert info.evidence > max(evidences) - 2
 
 
 @pytest.mark.slow

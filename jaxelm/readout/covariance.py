@@ -75,12 +75,13 @@ def covariance(solution: Solution, even_penalty: bool) -> Covariance:
 
 
 def absorb(
-    now: Running, remainder: Running, row: Array, target: Array, weight: Array
+    state: tuple[Running, Running], row: Array, target: Array, weight: Array
 ) -> tuple[Running, Running]:
     """Recursive least squares in Potter's square-root form (Bierman, 1977), about a running mean.
 
     The sums are compensated (Kahan, 1965), since late changes are far smaller than they are.
     """
+    now, remainder = state
     centred, error = row - now.mean, target - now.intercept - (row[:, None] * now.coef).sum(axis=0)
     # The mean's own uncertainty counts as noise.
     precision = weight / (1 + weight * now.level**2)

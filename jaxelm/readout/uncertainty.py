@@ -323,7 +323,7 @@ def _observe(posterior: Posterior, data: Data, count: Any) -> Posterior:
     def step(at: Any, state: Any) -> Any:
         x, target, weight = jax.tree.map(lambda part: part[at, None], rows)
         values = jnp.where(weight[0] > 0, evaluate(model.basis, x)[0], 0)
-        return absorb(*state, values, target[0], jnp.where(sound, weight[0], jnp.nan))
+        return absorb(state, values, target[0], jnp.where(sound, weight[0], jnp.nan))
 
     readout = model.coef.reshape(len(model.coef), -1), model.intercept.ravel()
     state = Running(*readout, posterior.mean, posterior.level, inverse.root), inverse.remainder
