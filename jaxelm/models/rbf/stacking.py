@@ -1,4 +1,4 @@
-"""How much `fit_rbf`'s trained members count against its smooth one (Wolpert, 1992)."""
+"""How much `fit_rbf`'s trained subnetworks count against its smooth one (Wolpert, 1992)."""
 
 import jax
 import jax.numpy as jnp
@@ -7,66 +7,76 @@ from jax import Array
 
 from jaxelm.geometry.scaling import draw_rows, running_weights
 from jaxelm.linalg.products import nonzero
-from jaxelm.models.rbf.members import Tally
-from jaxelm.models.rbf.preparation import Table
+from jaxelm.models.rbf.ensemble import Ensemble
+from jaxelm.models.rbf.preparation import Prepared
 from jaxelm.runtime.chunks import take_rows
 from jaxelm.training.descent import Point, descend
 from jaxelm.training.optimizers import annealed_adam
 
-_JUDGED_ROWS, _STEPS = 2048, 40
-# The rows judge pairs of members, and the mean of all is better than a pair. This much is added to
-# the members' share: as a factor for values, and to its log odds for labels.
-_GAIN, _ODDS = 1.15, 0.5
+# A classifier's blend is fitted on this many held-out rows, by this many steps of Adam.
+_SAMPLE_ROWS, _STEPS = 2048, 40
+# A held-out row scores the mean of only two subnetworks, and the mean of all is better than that.
+# So their share of the blend is raised afterwards: by this factor for regression, and by this much
+# in its log odds for a classifier. Both were found by trial on the benchmark's tables.
+_SHARE_BONUS, _LOG_ODDS_BONUS = 1.15, 0.5
 
 
-def stack(table: Table, tally: Tally, smooth: Array, classify: bool) -> tuple[Array, ...]:
-    """Factors for the members' mean and for the smooth member, and a constant.
+def blend(
+    prepared: Prepared, ensemble: Ensemble, smooth: Array, classify: bool
+) -> tuple[Array, ...]:
+    """The factors on the trained subnetworks' mean and on the smooth one, and a constant to add.
 
-    They minimise the error on the rows that the members held out, under a weak prior. `smooth`
-    holds the smooth member's outputs on each row, as if it had not seen that row.
+    They minimise the error on the held-out rows, under a weak prior. `smooth` holds the smooth
+    subnetwork's out-of-fold outputs.
     """
-    weights = jnp.where(tally.judges > 0, table.rows.weights, 0)
-    return (_for_labels if classify else _for_values)(table, tally.unseen, smooth, weights)
+    weights = jnp.where(ensemble.holdout_counts > 0, prepared.rows.weights, 0)
+    fit = _blend_logits if classify else _blend_values
+    return fit(prepared, ensemble.out_of_fold, smooth, weights)
 
 
-def _for_values(table: Table, members: Array, smooth: Array, weights: Array) -> tuple[Array, ...]:
+def _blend_values(
+    prepared: Prepared, trained: Array, smooth: Array, weights: Array
+) -> tuple[Array, ...]:
+    """Least squares for one share, with a normal prior of mean 0.7 and deviation one half."""
+
     def total(values: Array) -> Array:
         return (weights[:, None] * values).sum(axis=0)
 
-    error, gap = table.rows.targets - smooth, members - smooth
-    # The prior on the share is 0.7, give or take a half.
-    prior = (
-        4 * total(jnp.square(error - gap)) / nonzero(weights.sum()) + jnp.finfo(gap.dtype).eps ** 2
-    )
+    error, gap = prepared.rows.targets - smooth, trained - smooth
+    noise = total(jnp.square(error - gap)) / nonzero(weights.sum())
+    prior = 4 * noise + jnp.finfo(gap.dtype).eps ** 2
     share = (total(error * gap) + 0.7 * prior) / (total(gap * gap) + prior)
-    share = jnp.clip(_GAIN * share, 0, 1)
+    share = jnp.clip(_SHARE_BONUS * share, 0, 1)
     return share, 1 - share, 0 * share
 
 
-def _for_labels(table: Table, members: Array, smooth: Array, weights: Array) -> tuple[Array, ...]:
-    (_, targets, every), shares, count = table.rows, table.shares, weights.sum()
+def _blend_logits(
+    prepared: Prepared, trained: Array, smooth: Array, weights: Array
+) -> tuple[Array, ...]:
+    """The least cross-entropy over a share, a common gain and an offset for each class."""
+    (_, targets, all_weights), shares, count = prepared.rows, prepared.class_shares, weights.sum()
     # As in discriminant analysis, a least-squares score over the residual variance is a logit.
-    variance = ((every[:, None] * jnp.square(smooth - targets)).sum() + 1) / table.size
+    variance = ((all_weights[:, None] * jnp.square(smooth - targets)).sum() + 1) / prepared.size
     slope = max(len(shares) - 1, 1) / variance
-    fractions = (np.arange(_JUDGED_ROWS, dtype=every.dtype) + 0.501) / _JUDGED_ROWS
+    fractions = (np.arange(_SAMPLE_ROWS, dtype=weights.dtype) + 0.501) / _SAMPLE_ROWS
     picks = draw_rows(running_weights(weights + (count == 0)), fractions)
-    members, smooth, targets = (a.T for a in take_rows((members, smooth, targets), picks))
+    trained, smooth, targets = (a.T for a in take_rows((trained, smooth, targets), picks))
 
     def factors(params: Array) -> tuple[Array, ...]:
-        # Each parameter has a standard normal prior.
+        # Each parameter has a standard normal prior, at whose centre the share is about 0.7.
         share, gain = jax.nn.sigmoid(1 + 2 * params[0]), jnp.exp(params[1] / 2)
         first, second = gain * share, gain * (1 - share) * slope
         return first, second, (1 - first) * jnp.log(shares) - second * shares + params[2:] / 5
 
     def loss(params: Array) -> Array:
         first, second, constant = factors(params)
-        logits = first * members + second * smooth + constant[:, None]
-        error = -(targets * jax.nn.log_softmax(logits, axis=0)).sum() / _JUDGED_ROWS
+        logits = first * trained + second * smooth + constant[:, None]
+        error = -(targets * jax.nn.log_softmax(logits, axis=0)).sum() / _SAMPLE_ROWS
         return (count * error + jnp.square(params).sum() / 2) / (count + 1)
 
     def objective(params: Array, step: Array) -> Point:
         return Point(*jax.value_and_grad(loss)(params), params)
 
-    start = np.zeros(2 + len(shares), every.dtype)
+    start = np.zeros(2 + len(shares), weights.dtype)
     best = descend(objective, start, annealed_adam(0.2, _STEPS), _STEPS).answer
-    return factors(best.at[0].add(_ODDS / 2))
+    return factors(best.at[0].add(_LOG_ODDS_BONUS / 2))
