@@ -59,6 +59,8 @@ OTHER_MODELS = {
     "train": lambda a: trained(je.basis.wrap(lambda w, x: jnp.tanh(a * x @ w), W)),
     "votes": lambda a: je.fit_votes(X, Y, k=3, width=1.0, kernel=bump(a))[0],
     "interpolate": lambda a: je.interpolate(X, Y, kernel=bump(a), width=1.0, smoothing=0.1)[0],
+    "path": lambda a: jax.tree.map(lambda leaf: leaf[0], je.path(functions(a), X, Y, [0.1])[0]),
+    "posterior": lambda a: je.fit_posterior(functions(a), X, Y, alpha=0.1)[0].model,
     "stream": lambda a: je.stream.fit(functions(a), X, Y, alpha=0.1)[0],
 }
 
@@ -90,6 +92,7 @@ TRANSFORMS = {
     "vmap of grad": (lambda f: jax.vmap(jax.grad(f)), True),
     "grad of vmap": (lambda f: jax.grad(lambda values: jax.vmap(f)(values).sum()), True),
 }
+QUICK = "vmap", "jit of grad"
 
 
 def check(name, transform):
@@ -101,11 +104,15 @@ def check(name, transform):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(
+    "transform",
+    [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in TRANSFORMS],
+)
 def test_a_closure_gives_what_plain_calls_give(name, transform):
     check(name, transform)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_MODELS)
 def test_a_closure_reaches_every_fit(name):
     check(name, "vmap of grad")

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 from scipy.stats import gmean, skew
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
@@ -387,3 +388,31 @@ def test_random_neurons_neither_saturate_nor_stay_linear(key, rng, inputs):
     x = rng.normal(size=(ROWS, inputs))
     spread = np.std(je.features(je.basis.random(key, x, 64, activation=jnp.positive), x), axis=0)
     assert 0.35 < spread.min() < 0.7 and 2.5 < spread.max() < 4.5
+
+
+def drifting(rng, rows):
+    """Inputs and noise that drift slowly, so that neighbouring rows give each other away."""
+
+    def series(memory, columns):
+        steps = np.sqrt(1 - memory**2) * rng.normal(size=(rows + 200, columns))
+        return lfilter([1], [1, -memory], steps, axis=0)[200:]
+
+    x = series(0.98, 4)
+    return x, np.sin(x[:, 0]) + 0.5 * x[:, 1] + 0.7 * series(0.95, 1)[:, 0]
+
+
+@pytest.mark.slow
+def test_groups_keep_drifting_noise_from_being_learned(key, rng):
+    errors = []
+    for _ in range(3):
+        (x, y), x_test = drifting(rng, 1000), rng.normal(size=(2000, 4))
+        wanted = np.sin(x_test[:, 0]) + 0.5 * x_test[:, 1]
+        models = [
+            je.fit_rbf(key, x, y, steps=STEPS, groups=groups)[0]
+            for groups in (np.arange(1000) // 100, None)
+        ]
+        models.append(je.fit(je.basis.linear(x), x, y)[0])
+        errors.append([rmse(model, x_test, wanted) for model in models])
+    grouped, blind, linear = gmean(errors)
+    print(errors)
+    assert grouped < 0.8 * blind and grouped < 1.1 * linear

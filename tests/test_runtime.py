@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import jaxelm as je
+from jaxelm.linalg import products
 from jaxelm.runtime import placement, stages
 from jaxelm.runtime.threads import parallel_map
 
@@ -128,3 +129,19 @@ def test_a_list_of_masked_rows_is_refused():
         je.predict(MODEL, rows)
     with pytest.raises(ValueError, match="y has masked entries"):
         je.fit(BASIS, X[:3], [1.0, np.ma.masked, 2.0])
+
+
+def test_the_error_estimate_holds_if_an_accelerator_adds_terms_one_by_one(monkeypatch):
+    def one_by_one(a, b):
+        assert a.shape[1] <= 2048
+        start = jnp.zeros((len(a), len(b)), a.dtype)
+        return jax.lax.scan(lambda sum, row: (sum + jnp.outer(*row), None), start, (a.T, b.T))[0]
+
+    monkeypatch.setattr(placement, "_HOST_PLATFORM", None)
+    monkeypatch.setattr(products, "_block", one_by_one)
+    # No other test has this shape, so no program that is compiled here is used again.
+    a = np.float32(1 + RNG.normal(size=(131_072, 11)) / 8)
+    b = a @ np.float32(RNG.normal(size=11))
+    coef, info = je.ridge(a, b, 0.0, method="cholesky")
+    exact = np.linalg.lstsq(np.float64(a), np.float64(b))[0]
+    assert info.ok and np.linalg.norm(a @ (coef - exact)) / np.linalg.norm(b) < info.error

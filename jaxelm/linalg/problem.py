@@ -40,6 +40,10 @@ class Problem(NamedTuple):
         """The rows beside their targets, to be cut into chunks."""
         return self.rows, self.targets
 
+    def on(self, pairs: tuple[Any, Array], weights: Array) -> "Problem":
+        """The same kind of problem on other rows."""
+        return Problem(self.expand, pairs[0], pairs[1], weights)
+
     def columns(self, pairs: tuple[Any, Array], factors: Array, shift: Array | None) -> Array:
         """A chunk of `[1, [matrix, targets] − shift]`, transposed, each row times its factor."""
         return jnp.concatenate(self.parts(pairs, factors, shift))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxelm.core.hashing import hashed_uniform
+
 _PIECES_FROM = (1, 96, 200, 800, 1600, 3200)
 _TINY = 8
 # From this many rows for each column, a second QR adds at most a twentieth to the work.
@@ -76,9 +78,7 @@ def probes(length: int, dtype: Any, count: int = 8) -> Any:
 
 def scramble(index: Any, dtype: Any) -> Any:
     """A hash of each index in ±[0.5, 1.5]. With signs alone, two equal rows could cancel."""
-    for multiplier in (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D):
-        index = (index ^ (index >> 15)) * np.uint32(multiplier) + np.uint32(1)
-    uniform = (index >> 8).astype(dtype) / 2**23 - 1
+    uniform = 2 * hashed_uniform(index, dtype) - 1
     return uniform + 0.5 - (uniform < 0).astype(dtype)
 
 

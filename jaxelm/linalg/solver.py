@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxelm.core.trees import cast, select
 from jaxelm.linalg.derivative import differentiable
@@ -21,7 +22,7 @@ from jaxelm.linalg.step3_solve.solution import Penalty, Solution, solve_factored
 from jaxelm.linalg.step4_correct import iteration
 from jaxelm.linalg.step4_correct.refinement import refine
 from jaxelm.runtime.padding import COARSE, DOUBLING, FINE, pad_rows
-from jaxelm.runtime.stages import compiled, is_plain, repeat, staged, when
+from jaxelm.runtime.stages import compiled, constant, repeat, staged, try_first, when, when_traced
 
 METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 
@@ -89,11 +90,13 @@ def solve_summary(
     # A chosen penalty makes the system regular, unless it leaves some column out.
     if len(summary.gram) or (penalty.alpha is None and penalty.weights is None):
         return stage(rank="assume")
-    if rank == "check" and penalty.alpha is not None and is_plain(summary, penalty):
-        solution = stage(rank="assume")
-        if not may_be_singular(float(solution.estimate.condition), solution.inverse.scale):
-            return solution
-    return stage(rank=rank)
+    if rank != "check" or penalty.alpha is None:
+        return stage(rank=rank)
+
+    def looks_singular(solution: Solution) -> bool:
+        return may_be_singular(float(solution.estimate.condition), solution.inverse.scale)
+
+    return try_first(lambda: stage(rank="assume"), looks_singular, lambda: stage(rank="check"))
 
 
 def for_each_output(solver: Callable[[Penalty], Solution], penalty: Penalty) -> Solution:
@@ -121,38 +124,36 @@ def _is_wide(rows: int, units: int, penalty: Penalty) -> bool:
 
 
 def _padded(problem: Problem, route: str) -> Problem:
-    if not is_plain(problem):
-        return problem
     growth = {"span": FINE, "qr": DOUBLING, "squared": DOUBLING}.get(route, COARSE)
     most = problem.units if route == "span" else None
     pairs, weights = pad_rows(problem.pairs, problem.weights, growth, most)
-    return Problem(problem.expand, *pairs, weights)
+    return problem.on(pairs, weights)
 
 
 @staged("intercept", "compression")
 def _solve_iteratively(
     problem: Problem, penalty: Penalty, intercept: bool, compression: int
 ) -> Solution:
-    plain, given = is_plain(problem, penalty), (problem, penalty)
-    problem, penalty = given if plain else lax.stop_gradient(given)
+    given = problem, penalty
+    problem, penalty = constant(given)
     mixed = _padded(iteration.compressed(problem, compression), "sketch")
-    summary = sketch.by_sketch(mixed, sample=True)._replace(compression=float(compression))
+    summary = replace(sketch.by_sketch(mixed, sample=True), compression=float(compression))
     rough = solve_summary(summary, problem.targets.shape[1], penalty, intercept)
     problem = _padded(problem, "sketch")
     quick = _with_room_for_rank(iteration.correct(rough, problem, penalty, intercept), penalty)
 
     def by_whole_passes() -> Solution:
         whole = _solve(problem, penalty, intercept, "sketch", False)
-        return whole if plain else select(quick.improvable, whole, quick)
+        return when_traced(lambda: select(quick.improvable, whole, quick), whole)
 
     solution = when(quick.improvable, by_whole_passes, quick)
-    return solution if plain else differentiable(solution, *given, intercept, squared=True)
+    return when_traced(lambda: differentiable(solution, *given, intercept, True), solution)
 
 
 @staged("intercept", "route", "svd")
 def _solve(problem: Problem, penalty: Penalty, intercept: bool, route: str, svd: bool) -> Solution:
-    plain, given = is_plain(problem, penalty), (problem, penalty)
-    problem, penalty = given if plain else lax.stop_gradient(given)
+    given = problem, penalty
+    problem, penalty = constant(given)
     solve_from = functools.partial(
         solve_summary, outputs=problem.targets.shape[1], penalty=penalty, intercept=intercept
     )
@@ -167,7 +168,7 @@ def _solve(problem: Problem, penalty: Penalty, intercept: bool, route: str, svd:
     if route == "sketch":
         solution = _improve(problem, penalty, summary, solution, solve_from)
     squared = route not in ("span", "qr", "whole")
-    return solution if plain else differentiable(solution, *given, intercept, squared)
+    return when_traced(lambda: differentiable(solution, *given, intercept, squared), solution)
 
 
 @compiled("intercept", "route", "svd")
@@ -195,9 +196,11 @@ def _improve(
 
 def _with_room_for_rank(solution: Solution, penalty: Penalty) -> Solution:
     """Both sides of a traced branch need one form."""
-    if is_plain(solution) or (penalty.alpha is None and penalty.weights is None):
+    if penalty.alpha is None and penalty.weights is None:
         return solution
-    return solution._replace(inverse=with_null_space(solution.inverse))
+    return when_traced(
+        lambda: solution._replace(inverse=with_null_space(solution.inverse)), solution
+    )
 
 
 @compiled("outputs", "intercept", "rank", cold=True)

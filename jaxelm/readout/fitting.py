@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
+from jaxelm.basis.base import Basis, count_units, evaluate
 from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data, as_groups
@@ -76,10 +76,9 @@ def fit(
         True 7.00
     """
     data = as_data(x, y, weights, classes)
-    basis = captured(basis, data.x)
     groups = as_groups(groups, len(data.y))
     folds = 0 if groups is None or alpha is not None else _FOLDS
-    penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes, folds=folds)
+    basis, penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes, folds=folds)
     return fit_readout(
         basis,
         data,
@@ -99,12 +98,13 @@ def check_fit(
     max_bytes: int,
     square: bool = False,
     folds: int = 0,
-) -> Penalty:
+) -> tuple[Basis, Penalty]:
     """Checks a basis, a penalty and the memory that they need.
 
     `square` rules out a wide solve, and `folds` counts the summaries of a cross-validation.
     """
-    units, dtype = count_units(check_basis(basis), data.x), float_type(basis, data.numbers)
+    basis = captured(basis, data.x)
+    units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
     penalty = check_penalty(alpha, penalty_weights, units, data.output_shape)
     warn_if_detail_is_lost(basis, data.x)
     side = units + max(data.output_shape, default=1)
@@ -113,7 +113,7 @@ def check_fit(
     checks.memory(work, needed, max_bytes, "Use fewer folds or units, or jaxelm.path")
     rows = max(len(data.y), units * square)
     check_memory(rows, units, data.output_shape, dtype, penalty, max_bytes)
-    return penalty
+    return basis, penalty
 
 
 def fit_readout(

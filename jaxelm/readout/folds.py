@@ -94,7 +94,7 @@ def cross_validate(
     members = deal_folds(
         as_groups(groups, len(data.y)), len(data.y), checks.size("folds", folds, least=2)
     )
-    penalty = check_fit(basis, data, None, penalty_weights, max_bytes, folds=folds)
+    basis, penalty = check_fit(basis, data, None, penalty_weights, max_bytes, folds=folds)
     penalty = penalty._replace(alpha=alphas)
     intercept = checks.flag("intercept", intercept)
     return _cross_validate(basis, data.padded(), penalty, members, intercept)

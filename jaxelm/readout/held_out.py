@@ -21,7 +21,7 @@ from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step3_solve.spectrum import decompose
 from jaxelm.runtime.chunks import chunk_rows, fold_chunks, take_rows
 from jaxelm.runtime.padding import padded_count
-from jaxelm.runtime.stages import compiled, is_plain
+from jaxelm.runtime.stages import compiled
 
 # A choice by groups tries this many penalties, which is about three a decade in float32.
 _CANDIDATES = 64
@@ -42,7 +42,7 @@ def deal_folds(group: np.ndarray | None, rows: int, folds: int) -> np.ndarray:
     if len(counts) < folds:
         what = "rows" if group is None else "groups"
         raise ValueError(f"folds is {folds}; expected at most the number of {what}, {len(counts)}.")
-    length = padded_count(np.empty(counts.max())) if is_plain() else counts.max()
+    length = padded_count(np.empty(counts.max()))
     members = np.full((folds, length), -1, np.int32)
     members[np.arange(length)[None] < counts[:, None]] = np.argsort(fold, kind="stable")
     return members
@@ -70,7 +70,7 @@ def take_fold(problem: Problem, members: Array) -> Problem:
     """The problem of one fold's rows."""
     rows, targets = take_rows(problem.pairs, jnp.maximum(members, 0))
     weights = jnp.where(members >= 0, problem.weights[members], 0)
-    return Problem(problem.expand, rows, targets, weights)
+    return problem.on((rows, targets), weights)
 
 
 def score_folds(

@@ -92,9 +92,8 @@ def score_prefixes(
         >>> print(info.best + 1, "unit")
         1 unit
     """
-    data, penalty = _check(
-        basis, as_data(x, y, weights, classes), alpha, penalty_weights, max_bytes
-    )
+    data = as_data(x, y, weights, classes)
+    basis, penalty = _check(basis, data, alpha, penalty_weights, max_bytes)
     return _score_prefixes(basis, data.padded(), penalty, checks.flag("intercept", intercept))
 
 
@@ -139,9 +138,8 @@ def prune(
         >>> print(model.coef.shape)
         (2,)
     """
-    data, penalty = _check(
-        basis, as_data(x, y, weights, classes), alpha, penalty_weights, max_bytes
-    )
+    data = as_data(x, y, weights, classes)
+    basis, penalty = _check(basis, data, alpha, penalty_weights, max_bytes)
     found = [i for i, part in enumerate(parts_of(basis)) if part.separable]
     if len(found) != 1:
         raise TypeError(
@@ -157,10 +155,10 @@ def prune(
 
 def _check(
     basis: Basis, data: Data, alpha: Any, penalty_weights: Any, max_bytes: int
-) -> tuple[Data, Penalty]:
+) -> tuple[Basis, Penalty]:
     # The factor is units × units even where the rows are few.
     alpha = check_penalty(alpha, None, 0, ()).alpha
-    return data, check_fit(basis, data, alpha, penalty_weights, max_bytes, square=True)
+    return check_fit(basis, data, alpha, penalty_weights, max_bytes, square=True)
 
 
 def _summarise(problem: Problem, intercept: bool) -> Summary:

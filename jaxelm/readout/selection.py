@@ -89,7 +89,8 @@ def path(
         (2, 1) 0
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
-    penalty = check_fit(basis, data, None, penalty_weights, max_bytes)._replace(alpha=alphas)
+    basis, penalty = check_fit(basis, data, None, penalty_weights, max_bytes)
+    penalty = penalty._replace(alpha=alphas)
     units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
     numbers = sum(jnp.size(leaf) for leaf in jax.tree.leaves(basis))
     numbers += 4 * (units + (len(data.y) if classes else 0)) * max(data.output_shape, default=1)

@@ -27,7 +27,7 @@ from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo, check_penalty
 from jaxelm.runtime.chunks import chunk_rows
 from jaxelm.runtime.padding import COARSE, map_rows
-from jaxelm.runtime.stages import compiled, is_plain, staged
+from jaxelm.runtime.stages import compiled, staged, when_traced
 
 
 @jax.tree_util.register_dataclass
@@ -101,7 +101,7 @@ def fit_posterior(
         encoder, basis = basis.encoder, basis.basis
     data = as_data(x, y, weights)
     alpha = check_penalty(alpha, None, 0, ()).alpha
-    penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes)
+    basis, penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes)
     penalty = assume_noise(penalty, noise, data.output_shape)
     posterior, info = _fit_posterior(basis, data, penalty, checks.flag("intercept", intercept))
     return replace(posterior, model=replace(posterior.model, encoder=encoder)), info
@@ -173,7 +173,9 @@ def observe(
         raise ValueError(
             f"y has shape {data.y.shape}; expected {(len(data.y), *posterior.noise.shape)}."
         )
-    if len(inverse.root) < len(posterior.mean) or (is_plain(inverse) and float(inverse.prior)):
+    if len(inverse.root) < len(posterior.mean) or (
+        checks.can_evaluate(inverse) and float(inverse.prior)
+    ):
         raise ValueError(
             "the posterior leaves some coefficients undetermined; expected a proper one. Fit it "
             "with a larger alpha, or with stream.posterior if it has fewer rows than units and "
@@ -181,8 +183,9 @@ def observe(
         )
     if not len(data.y):
         return posterior
-    count = len(data.y) if is_plain(posterior, data) and len(data.y) > 1 else None
-    data = data.padded(COARSE) if count else data
+    # A loop of fixed length has a reverse derivative, and one that stops early skips the padding.
+    count = when_traced(lambda: None, len(data.y))
+    data = data.padded(COARSE) if len(data.y) > 1 else data
     after = _observe(replace(posterior, model=model), data, count)
     return replace(after, model=replace(after.model, encoder=posterior.model.encoder))
 
@@ -255,8 +258,7 @@ def _fit_posterior(
     problem = as_problem(basis, rows)
     solution = solve(problem, penalty, intercept, "whole")
     fitted = as_model(basis, solution, penalty, rows.valid, rows, data)
-    source = None if is_plain(problem, penalty) else problem
-    return as_posterior(*fitted, solution, penalty, source, intercept)
+    return as_posterior(*fitted, solution, penalty, when_traced(lambda: problem, None), intercept)
 
 
 @compiled("intercept", cold=True)

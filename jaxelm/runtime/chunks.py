@@ -17,13 +17,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.runtime.placement import array_module, on_cpu
+from jaxelm.runtime.placement import array_module, is_plain, on_cpu
 from jaxelm.runtime.sharding import device_count
 
 Total = TypeVar("Total")
 
+# A chunk of this many numbers stays in a CPU core's own cache, and a group in the shared one.
 _CACHED_ELEMENTS, _GROUP_ELEMENTS = 2**18, 2**20
-_ACCELERATOR_ELEMENTS = 2**26
+# An accelerator gets larger chunks. It may add up a product's terms one by one, so their rows are
+# limited too, and the chunks' results are added afterwards.
+_ACCELERATOR_ELEMENTS, _ACCELERATOR_ROWS = 2**26, 2**14
 # Longer sums are summed in groups: the roundings of many like terms all go the same way.
 MOST_TERMS = 64
 
@@ -33,9 +36,24 @@ def chunk_rows(columns: int, least: int = 64) -> int:
 
     A CPU wants a chunk in its cache, and an accelerator wants enough work to fill it.
     """
-    elements = _CACHED_ELEMENTS if on_cpu() else _ACCELERATOR_ELEMENTS
     # A power of two divides a padded size.
-    return max(least, elements >> round(math.log2(max(columns, 1))))
+    shift = round(math.log2(max(columns, 1)))
+    if on_cpu():
+        return max(least, _CACHED_ELEMENTS >> shift)
+    return max(least, min(_ACCELERATOR_ELEMENTS >> shift, _ACCELERATOR_ROWS))
+
+
+def additions_in_turn(terms: Any) -> Any:
+    """How many additions follow one another in a matrix product's sum of so many `terms`.
+
+    A CPU's product rounds as if it added blocks of 256. Nothing is assumed of an accelerator's.
+    """
+    return terms / 256 if on_cpu() else terms
+
+
+def gram_matrix_is_costly(rows: Any) -> bool:
+    """Whether many passes over these rows can beat one Gram matrix, as they do on a single CPU."""
+    return on_cpu() and device_count(rows) == 1
 
 
 def row_count(rows: Any) -> int:
@@ -105,12 +123,12 @@ def map_chunks(
     return _unsplit(jax.vmap(lambda own: _map(apply, own, size))(_split(rows, lanes)), count)
 
 
-def few_members_at_once(work: Callable[..., Total], elements: float) -> Callable[..., Total]:
-    """`work`, which holds so many `elements`, mapped by a `vmap` in groups that fit in the cache.
+def few_at_once(work: Callable[..., Total], elements: float) -> Callable[..., Total]:
+    """`work`, which a `vmap` takes in groups that fit in the cache. Each holds so many `elements`.
 
     It has no reverse derivative.
     """
-    if not on_cpu() or jax.device_count() > 1:
+    if is_plain() or not on_cpu() or jax.device_count() > 1:
         return work
     grouped = jax.custom_batching.custom_vmap(work)
 
@@ -119,11 +137,11 @@ def few_members_at_once(work: Callable[..., Total], elements: float) -> Callable
         most = max(int(_GROUP_ELEMENTS / elements), 1)
         group = max(count for count in range(1, most + 1) if size % count == 0)
 
-        def member(index: Array) -> Total:
+        def one(index: Array) -> Total:
             own = jax.tree.map(lambda a, b: _pick(a, index) if b else a, arguments, tuple(batched))
             return (work if group > 1 else grouped)(*own)
 
-        results = lax.map(member, jnp.arange(size), batch_size=group if group > 1 else None)
+        results = lax.map(one, jnp.arange(size), batch_size=group if group > 1 else None)
         return results, jax.tree.map(lambda _: True, results)
 
     return grouped

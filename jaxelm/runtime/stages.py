@@ -114,9 +114,24 @@ def constant(tree: Tree) -> Tree:
     return tree if is_plain() else lax.stop_gradient(tree)
 
 
-def with_derivative(attach: Callable[[], Tree], value: Tree) -> Tree:
-    """`attach()`, which gives `value` with its derivative. A plain call needs only the value."""
-    return value if is_plain() else attach()
+def when_traced(extend: Callable[[], Any], value: Any) -> Any:
+    """`value`, or `extend()`, which adds what only a traced program needs.
+
+    That is a derivative, or a form that both sides of a branch can share.
+    """
+    return value if is_plain() else extend()
+
+
+def try_first(
+    shortcut: Callable[[], Tree], failed: Callable[[Tree], Any], general: Callable[[], Tree]
+) -> Tree:
+    """`general()`, unless a `shortcut()` that compiles sooner has not `failed`.
+
+    A traced program would have to compile both, so it holds only the general way.
+    """
+    if is_plain() and not failed(result := shortcut()):
+        return result
+    return general()
 
 
 def _may_be_quick(leaves: list[Any]) -> bool:

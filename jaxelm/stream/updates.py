@@ -26,7 +26,7 @@ from jaxelm.readout.least_squares import FitInfo, check_penalty
 from jaxelm.readout.uncertainty import Posterior, as_posterior, assume_noise
 from jaxelm.runtime.padding import padded_pieces
 from jaxelm.runtime.placement import array_module
-from jaxelm.runtime.stages import compiled, is_plain, lenient
+from jaxelm.runtime.stages import compiled, lenient, when_traced
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
 
@@ -226,7 +226,7 @@ def posterior(
         assume_noise(penalty, noise, state.output_shape),
         checks.flag("intercept", intercept),
     )
-    source = None if is_plain(state, penalty) else (state.basis, state.levels, state.waiting)
+    source = when_traced(lambda: (state.basis, state.levels, state.waiting), None)
     return as_posterior(*_solve(state, penalty, intercept), penalty, source, intercept)
 
 

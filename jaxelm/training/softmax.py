@@ -12,7 +12,8 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
-from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
+from jaxelm.basis.base import Basis, count_units, evaluate
+from jaxelm.basis.combined import captured
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, Rows, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
@@ -85,7 +86,8 @@ def fit_softmax(
         True [0 0 0 1 1 1]
     """
     data = as_data(x, y, weights, checks.size("classes", classes))
-    units = count_units(check_basis(basis), data.x)
+    basis = captured(basis, data.x)
+    units = count_units(basis, data.x)
     needed = 6 * units**2 * float_type(basis, data.x).itemsize
     checks.memory(f"A softmax readout on {units:,} units", needed, max_bytes, "Use train")
     alpha = checks.scalar("alpha", checks.non_negative("alpha", alpha))

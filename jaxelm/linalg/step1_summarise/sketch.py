@@ -7,8 +7,8 @@ short, and its Gram matrix keeps the detail. Passes that repeat this with a whol
 shifted Cholesky QR (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa, 2020).
 """
 
-import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,13 +20,16 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm, scramble
 from jaxelm.linalg.step1_summarise.summary import Summary, tally_weights
 from jaxelm.runtime.blocks import sum_blocks
-from jaxelm.runtime.chunks import MOST_TERMS, chunk_rows, few_members_at_once, per_lane, sum_chunks
+from jaxelm.runtime.chunks import MOST_TERMS, additions_in_turn, few_at_once, per_lane, sum_chunks
 from jaxelm.runtime.sharding import device_count
-from jaxelm.runtime.stages import compiled, is_plain
+from jaxelm.runtime.stages import compiled
 
 _SKETCH_ROWS = 1024
 _FLOOR_IN_EPS = 32
-_NARROW, _PRODUCT_ROWS, _BLOCK_CHUNKS = 128, 2048, 4
+# A product loses digits with its length, so on any device one sums at most this many rows.
+_PRODUCT_ROWS = 2048
+# One thread takes this many rows at a time.
+_BLOCK_ROWS = 4 * _PRODUCT_ROWS
 
 
 @compiled()
@@ -60,8 +63,9 @@ def squared(summary: Summary, units: int) -> Summary:
     spread = norm(rest[:, leading:], axis=0)
     rest = rest[:, leading:] / nonzero(spread)[None]
     roundoff = _roundoff(jnp.asarray(len(rest), rows.dtype), len(rest))
-    return Summary(
-        summary.shift, rows, matmul(rest.T, rest), spread, 0 * rows, roundoff, *summary[6:]
+    gram = matmul(rest.T, rest)
+    return replace(
+        summary, rows=rows, gram=gram, spread=spread, perturbation=0 * rows, roundoff=roundoff
     )
 
 
@@ -73,7 +77,7 @@ def completed(summary: Summary) -> Summary:
     rows = jnp.concatenate([summary.rows, rest])
     rows = jnp.where(jnp.isfinite(rows).all(), rows, jnp.eye(len(rows), dtype=rest.dtype))
     none = rows[:0, :0]
-    return summary._replace(rows=rows, gram=none, spread=none.ravel(), perturbation=rows)
+    return replace(summary, rows=rows, gram=none, spread=none.ravel(), perturbation=rows)
 
 
 def _leading(units: int) -> int:
@@ -85,7 +89,8 @@ def _roundoff(rows: Array, size: int) -> Array:
     """Of a Gram matrix summed in chunks. Rounding errors add up like a random walk."""
     chunks = rows / size
     steps = jnp.minimum(chunks, MOST_TERMS) + jnp.minimum(chunks / MOST_TERMS, MOST_TERMS)
-    return jnp.finfo(rows.dtype).eps * (1 + jnp.sqrt(steps + jnp.minimum(rows, size) / 256) / 6)
+    steps += additions_in_turn(jnp.minimum(rows, size))
+    return jnp.finfo(rows.dtype).eps * (1 + jnp.sqrt(steps) / 6)
 
 
 @compiled("leading")
@@ -113,18 +118,14 @@ def _regular_factor(triangle: Array) -> tuple[Array, Array]:
 
 def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summary:
     """One pass: the Gram matrix of `Z / scale` preconditioned by `factor`, as a summary."""
-    # A product loses digits with its length, so a narrow matrix gets no longer chunks.
-    size = chunk_rows(max(problem.width, _NARROW), least=_PRODUCT_ROWS)
-    stage: Any = functools.partial(_gram_pass, size=size)
+    stage = few_at_once(_gram_pass, min(_PRODUCT_ROWS, len(problem.weights)) * problem.width)
     shared = (problem.expand, shift, scale, factor)
-    if not is_plain(shared, problem):
-        stage = few_members_at_once(stage, min(size, len(problem.weights)) * problem.width)
-    blocks, tally = sum_blocks(stage, shared, problem.pairs, problem.weights, _BLOCK_CHUNKS * size)
-    return _from_gram(blocks, tally, shift, scale, factor, size, problem.targets.shape[1])
+    blocks, tally = sum_blocks(stage, shared, problem.pairs, problem.weights, _BLOCK_ROWS)
+    return _from_gram(blocks, tally, shift, scale, factor, problem.targets.shape[1])
 
 
-@compiled("size")
-def _gram_pass(shared: Any, pairs: Any, weights: Array, size: int) -> Any:
+@compiled()
+def _gram_pass(shared: Any, pairs: Any, weights: Array) -> Any:
     expand, shift, scale, factor = shared
     problem = Problem(expand, pairs[0], pairs[1], weights)
     whiten = None if factor is None else _whitener(scale, factor)
@@ -135,18 +136,18 @@ def _gram_pass(shared: Any, pairs: Any, weights: Array, size: int) -> Any:
         # The targets go in front, with the other narrow part: alone, each would be a slow product.
         return gram_blocks(jnp.concatenate([*others[1:], first]), *others[:1])
 
-    blocks = sum_chunks(term, problem.pairs, problem.weights, size, skip=True)
+    blocks = sum_chunks(term, problem.pairs, problem.weights, _PRODUCT_ROWS, skip=True)
     return blocks, tally_weights(problem.weights)
 
 
-@compiled("size", "outputs")
+@compiled("outputs")
 def _from_gram(
-    blocks: Any, tally: Array, shift: Array, scale: Any, factor: Any, size: int, outputs: int
+    blocks: Any, tally: Array, shift: Array, scale: Any, factor: Any, outputs: int
 ) -> Summary:
     gram, width, dtype = join_gram(blocks), 1 + len(shift), shift.dtype
     if factor is None or len(factor) < width:
         gram = jnp.roll(gram, -outputs, axis=(0, 1))
-    roundoff, spread = _roundoff(tally[1], size), jnp.sqrt(jnp.diagonal(gram))
+    roundoff, spread = _roundoff(tally[1], _PRODUCT_ROWS), jnp.sqrt(jnp.diagonal(gram))
     gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
 
     factor = jnp.eye(1, width, dtype=dtype) if factor is None else factor

@@ -1,5 +1,6 @@
 """Step 1: what the solver keeps of the rows, and how to get it by orthogonal steps alone."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ from jax import Array
 
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, triangulate
-from jaxelm.runtime.blocks import blocks_of
+from jaxelm.runtime.blocks import fold_blocks
 from jaxelm.runtime.chunks import chunk_rows, fold_chunks, sum_chunks
-from jaxelm.runtime.stages import compiled, is_plain
+from jaxelm.runtime.stages import compiled
 
 _QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
 _MOST_FOLDS, _LONG_WORK = 128, 2**34
@@ -32,7 +33,9 @@ class Span(NamedTuple):
     sizes: tuple[Array, Array]
 
 
-class Summary(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Summary:
     """The second moments of `Z = √weights · [1, [matrix, targets] − shift]`, for any penalty.
 
     `ZᵀZ` is `rowsᵀ rows`, plus `spread · gram · spread` in the columns past `len(rows)`.
@@ -59,8 +62,8 @@ class Summary(NamedTuple):
     roundoff: Array
     tally: Array
     folds: Array
-    span: Span | None = None
-    compression: Any = None
+    span: Span | None = field(default=None, kw_only=True)
+    compression: Any = field(default=None, kw_only=True)
 
 
 def exact_summary(shift: Array, triangle: Array, tally: Array, folds: Any = 1) -> Summary:
@@ -79,15 +82,15 @@ def by_qr(problem: Problem, centre: bool) -> Summary:
     width = problem.width
     # Each fold rounds the triangle again, and those errors add up.
     size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, len(problem.weights) // _MOST_FOLDS)
-    if len(problem.weights) * width**2 < _LONG_WORK or not is_plain(problem):
-        return _fold_rows(problem, None, None, centre, size)
-    # From Python, Ctrl-C is heard between the chunks.
-    shift = column_means(problem) if centre else None
-    summary: Any = None
-    for pairs, weights in blocks_of(problem.pairs, problem.weights, size):
-        block = Problem(problem.expand, pairs[0], pairs[1], weights)
-        summary = jax.block_until_ready(_fold_rows(block, shift, summary, centre, size))
-    return summary
+    # Long work goes block by block, so that Ctrl-C is heard. All blocks need the same shift.
+    long = len(problem.weights) * width**2 >= _LONG_WORK
+    shift = column_means(problem) if centre and long else None
+
+    def fold(earlier: Any, pairs: Any, weights: Array) -> Summary:
+        return _fold_rows(problem.on(pairs, weights), shift, earlier, centre, size)
+
+    block = size if long else len(problem.weights)
+    return fold_blocks(fold, None, problem.pairs, problem.weights, block)  # type: ignore[return-value]
 
 
 @compiled("centre", "size")
@@ -142,4 +145,4 @@ def by_span(problem: Problem, centre: bool) -> Summary:
     rows = jnp.concatenate([ones * centre, reduced, targets]).T
     shifts = jnp.concatenate([jnp.zeros_like(roots), shift[units:]])
     summary = exact_summary(shifts, triangulate(rows), tally_weights(problem.weights))
-    return summary._replace(span=Span(directions, shift[:units], shifted, sizes))
+    return replace(summary, span=Span(directions, shift[:units], shifted, sizes))

@@ -1,45 +1,41 @@
 """The small system that a summary leaves."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.core.trees import all_finite
 from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.step1_summarise.summary import Span, Summary
+from jaxelm.linalg.step1_summarise.summary import Summary
 
 
-class System(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class System(Summary):
     """A summary with its intercept eliminated, and each column divided by its length.
 
+    It has no column of ones, and its `shift` is what centred each column, if anything did.
+
     Attributes:
-        rows, gram, spread, perturbation, roundoff, folds, span, compression: as in `Summary`, over
-            units and then outputs.
-        mean: what centred each column; zero without an intercept.
         scale: what each column was divided by.
         size: each unit's length as the basis gave it, against which it was rounded.
         observations: the number of observations, which is the total weight if weights are repeats.
         intercept: whether an intercept was eliminated.
-        total: the total weight.
         finite: whether the matrix held only finite numbers.
     """
 
-    rows: Array
-    gram: Array
-    spread: Array
-    perturbation: Array
-    roundoff: Array
-    folds: Array
-    span: Span | None
-    compression: Array | None
-    mean: Array
     scale: Array
     size: Array
     observations: Array
-    intercept: bool
-    total: Array
+    intercept: bool = field(metadata={"static": True})
     finite: Array
+
+    @property
+    def total(self) -> Array:
+        """The total weight."""
+        return self.tally[0]
 
     @property
     def units(self) -> int:
@@ -48,7 +44,7 @@ class System(NamedTuple):
     @property
     def means(self) -> tuple[Array, Array]:
         """What centred the matrix, in its own columns, and the targets."""
-        mean, of_targets = jnp.split(self.mean, [self.units])
+        mean, of_targets = jnp.split(self.shift, [self.units])
         return mean if self.span is None else self.span.shift + self.in_columns(mean), of_targets
 
     def in_columns(self, values: Array) -> Array:
@@ -86,21 +82,19 @@ def prepare(summary: Summary, outputs: int, intercept: bool, repeats: bool = Tru
         scale, size = scale.at[:units].max(span.sizes[0]), span.sizes[1]
     scale, (weight, positive, fractional) = nonzero(scale), summary.tally
     observations = jnp.where(repeats & (fractional == 0), weight, positive)
-    return System(
+    centred = replace(
+        summary,
+        shift=summary.shift - offset,
         rows=rows / scale[None],
-        gram=summary.gram,
         spread=summary.spread / scale[len(summary.rows) - 1 :],
         perturbation=perturbation / scale[None],
-        roundoff=summary.roundoff,
-        folds=summary.folds,
-        mean=summary.shift - offset,
+    )
+    return System(
+        **vars(centred),
         scale=scale,
         size=size / scale[:units],
-        span=span,
-        compression=summary.compression,
         observations=observations,
         intercept=intercept,
-        total=weight,
         # NaN or infinity anywhere in a column reaches its length.
         finite=all_finite(jnp.concatenate([scale, size, summary.shift, summary.tally])),
     )

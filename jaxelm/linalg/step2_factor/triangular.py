@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxelm.linalg.products import matmul, probes, triangulate
 from jaxelm.linalg.step1_summarise.system import System
-from jaxelm.runtime.chunks import few_members_at_once
+from jaxelm.runtime.chunks import few_at_once
 
 _TRACE_PROBES = 32
 _EXACT_TRACE_UNITS = 64
@@ -83,7 +83,7 @@ def _substitute(triangle: Array, values: Array, trans: str) -> Array:
     solve = functools.partial(solve_triangular, trans=trans)
     if jax.__version_info__ < (0, 12):
         # Two batched LAPACK calls that run side by side can each wait for the other's thread.
-        return few_members_at_once(solve, math.inf)(triangle, values)
+        return few_at_once(solve, math.inf)(triangle, values)
     return solve(triangle, values)
 
 

@@ -22,9 +22,9 @@ from jaxelm.linalg.step1_summarise.summary import tally_weights
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.runtime.blocks import sum_blocks
-from jaxelm.runtime.chunks import chunk_rows, sum_chunks
-from jaxelm.runtime.sharding import device_count
-from jaxelm.runtime.stages import compiled, is_plain, repeat
+from jaxelm.runtime.chunks import chunk_rows, extended, gram_matrix_is_costly, sum_chunks
+from jaxelm.runtime.placement import array_module
+from jaxelm.runtime.stages import compiled, repeat
 
 # Below this many rows × units², compiling the steps takes longer than they save in many fits.
 _LEAST_WORK = 2**36
@@ -114,7 +114,9 @@ def residual_moments(
 def best_compression(problem: Problem) -> int:
     """How many rows to add into each row of a sketch; 1 if one whole pass is as quick."""
     (rows, outputs), units = problem.targets.shape, problem.units
-    if rows * units**2 < _LEAST_WORK or problem.targets.itemsize > 4 or device_count(problem) > 1:
+    if rows * units**2 < _LEAST_WORK or problem.targets.itemsize > 4:
+        return 1
+    if not gram_matrix_is_costly(problem):
         return 1
     # Times for one entry of the matrix, in that of a multiplication and addition in a product.
     entry = 20 + sum(map(np.size, jax.tree.leaves(problem.expand))) / units
@@ -134,10 +136,10 @@ def compressed(problem: Problem, compression: int) -> Problem:
 
     Unlike a sample, this misses no outlying row (Clarkson and Woodruff, 2013).
     """
-    xp, count = np if is_plain(problem) else jnp, len(problem.weights)
+    xp, count = array_module(problem), len(problem.weights)
 
     def grouped(leaf: Any, padding: Any = "edge") -> Any:
-        leaf = xp.pad(leaf, [(0, -count % compression)] + [(0, 0)] * (leaf.ndim - 1), padding)
+        leaf = extended(leaf, count + -count % compression, padding)
         return leaf.reshape(compression, -1, *leaf.shape[1:]).swapaxes(0, 1)
 
     signs = scramble(xp.arange(count, dtype=np.uint32), problem.weights.dtype)
@@ -173,7 +175,7 @@ def correct(rough: Solution, problem: Problem, penalty: Penalty, intercept: bool
     def needed(now: Iterate) -> Array:
         return ~xp.asarray(rough.improvable) & (xp.asarray(now.energy) > goal).any()
 
-    xp = np if is_plain(rough) else jnp
+    xp = array_module(rough)
     coef, residual, length, floor = map(
         xp.asarray, (rough.coef, rough.residual, rough.length, rough.estimate.floor)
     )

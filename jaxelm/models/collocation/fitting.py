@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxelm.basis.base import Basis, check_basis, count_units
+from jaxelm.basis.base import Basis, count_units
+from jaxelm.basis.combined import captured
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_weights, valid_weights
 from jaxelm.core.status import Outcome, Status, first_failure
@@ -32,7 +33,7 @@ from jaxelm.models.collocation.gauss_newton import (
     prepare,
 )
 from jaxelm.readout.least_squares import valid_penalty
-from jaxelm.runtime.stages import compiled, constant, staged, with_derivative
+from jaxelm.runtime.stages import compiled, constant, staged, when_traced
 
 
 @jax.tree_util.register_dataclass
@@ -110,7 +111,8 @@ def collocate(
         raise ValueError("conditions is empty; expected at least one (residual, points).")
     points = [rows[0] for _, rows in given]
     first = points[0].reshape(len(points[0]), -1)
-    units = count_units(check_basis(basis), Inputs(first))
+    basis = captured(basis, Inputs(first))
+    units = count_units(basis, Inputs(first))
     shape = () if outputs is None else (checks.size("outputs", outputs),)
     dtype = float_type(basis, points)
     penalised = np.append(np.ones((units, *shape), dtype), np.zeros(shape, dtype))
@@ -150,7 +152,7 @@ def _solve(
     # Only the minimum is differentiated, and not the steps to it.
     fixed = constant(objective)
     end, linear = minimise(fixed, constant(state), steps)
-    at = with_derivative(lambda: differentiable(objective, end.at, linear), end.at)
+    at = when_traced(lambda: differentiable(objective, end.at, linear), end.at)
     sizes = solution_sizes(fixed.conditions, end.at, linear)
     # Without the large triangle, the report compiles quickly.
     return _report(basis, fixed, end, at, linear._replace(triangle=None), sizes, shape)

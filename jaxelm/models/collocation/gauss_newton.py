@@ -1,5 +1,6 @@
 """Gauss–Newton steps on a list of conditions. Each step is a ridge solve."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -152,7 +153,7 @@ def _linearise(objective: Objective, unknowns: Array) -> Summary:
         return by_qr(Problem(expand, (rows, components), no_targets, rows[0]), False)
 
     parts = list(map(summarise, objective.conditions, objective.factors))
-    return parts[0]._replace(rows=triangulate(*(part.rows for part in parts)))
+    return replace(parts[0], rows=triangulate(*(part.rows for part in parts)))
 
 
 def _linear_rows(condition: Condition, factor: Array, unknowns: Array, rows: Any) -> Array:

@@ -112,7 +112,7 @@ def fit_smooth(
         alpha, out_of_fold = _cross_fit(basis, prepared, fold_rows)
         return _solve_readout(basis, prepared, alpha)._replace(out_of_fold=out_of_fold)
     model, info = fit_readout(basis, Data(*prepared.rows, None), None)
-    smooth = Subnetwork(model, *_evaluate(model, prepared, info.freedom), info.status)
+    smooth = _scored(model, prepared, info.freedom, info.status)
     if classify:
         return smooth
     # A tiny penalty admits huge coefficients that cancel, which any drift in an input upsets.
@@ -151,7 +151,7 @@ def train_ensemble(
         model = _on_raw_inputs(prepared, task, run.answer, inputs)
         if grouped or not plan.method:
             zero = np.zeros((), prepared.size.dtype)
-            own = trained = Subnetwork(model, *_evaluate(model, prepared, zero), empty.status)
+            own = trained = _scored(model, prepared, zero, empty.status)
         if plan.method:
             # A regression's readout is solved once more, on all rows. Leverage can then undo the
             # sight of one row, but not that of its whole group.
@@ -191,7 +191,7 @@ def _floored(alpha: Array, prepared: Prepared, fitted: Array) -> Array:
 
 def _solve_readout(basis: Concat, prepared: Prepared, alpha: Array) -> Subnetwork:
     model, info = fit_readout(basis, Data(*prepared.rows, None), alpha)
-    return Subnetwork(model, *_evaluate(model, prepared, info.freedom), info.status)
+    return _scored(model, prepared, info.freedom, info.status)
 
 
 @compiled("kernel", cold=True)
@@ -260,6 +260,11 @@ def _on_raw_inputs(prepared: Prepared, task: Task, params: Params, inputs: Any) 
     basis = concat(prepared.rule, Radial(prepared.warp, centers, log_widths, units.kernel))
     coef = jnp.pad(model.coef, [(count, 0), (0, 0)])
     return Model(basis, coef, model.intercept, jnp.ones_like(model.intercept))
+
+
+def _scored(model: Model, prepared: Prepared, freedom: Any, status: Array) -> Subnetwork:
+    fitted, out_of_fold = _evaluate(model, prepared, freedom)
+    return Subnetwork(model, fitted, out_of_fold, status)
 
 
 @compiled()
