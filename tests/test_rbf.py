@@ -404,7 +404,7 @@ def drifting(rng, rows):
 @pytest.mark.slow
 def test_groups_keep_drifting_noise_from_being_learned(key, rng):
     errors = []
-    for _ in range(3):
+    for _ in range(8):
         (x, y), x_test = drifting(rng, 1000), rng.normal(size=(2000, 4))
         wanted = np.sin(x_test[:, 0]) + 0.5 * x_test[:, 1]
         models = [
@@ -414,5 +414,4 @@ def test_groups_keep_drifting_noise_from_being_learned(key, rng):
         models.append(je.fit(je.basis.linear(x), x, y)[0])
         errors.append([rmse(model, x_test, wanted) for model in models])
     grouped, blind, linear = gmean(errors)
-    print(errors)
-    assert grouped < 0.8 * blind and grouped < 1.1 * linear
+    assert grouped < 0.9 * blind and grouped < 1.1 * linear

@@ -46,6 +46,9 @@ _FEW_UNITS = 64
 _ROUNDS = 0, 1, 3
 # The smooth subnetwork's penalty is at least this share of its residual variance.
 _LEAST_SMOOTHING = 0.03
+# A few groups can choose far too small a penalty by chance, so with groups the share is larger.
+# It was found on rows whose inputs and noise drift in time.
+_LEAST_GROUPED_SMOOTHING = 0.25
 
 
 class Subnetwork(NamedTuple):
@@ -174,12 +177,17 @@ def _cross_fit(basis: Concat, prepared: Prepared, fold_rows: Array) -> tuple[Arr
     x, targets, weights = prepared.rows
     alpha = choose_by_folds(as_problem(basis, prepared.rows), Penalty(None), fold_rows, True)
 
-    def fill(found: Array, fold: Array) -> tuple[Array, None]:
+    def hold_out(found: Array, fold: Array) -> tuple[Array, Array]:
         held = prepared.folds == fold
         model, _ = fit_readout(basis, Data(x, targets, jnp.where(held, 0, weights), None), alpha)
-        return jnp.where(held[:, None], _evaluate(model, prepared, 0 * alpha)[0], found), None
+        fitted = _evaluate(model, prepared, 0 * alpha)[0]
+        total_error = matmul(jnp.where(held, weights, 0), fitted - targets)
+        return jnp.where(held[:, None], fitted, found), total_error
 
-    return alpha, lax.scan(fill, jnp.zeros_like(targets), jnp.arange(len(fold_rows)))[0]
+    outputs, totals = lax.scan(hold_out, jnp.zeros_like(targets), jnp.arange(len(fold_rows)))
+    # Dependent errors do not average out. Their sums over folds show the noise that they are worth.
+    noise = lax.stop_gradient(jnp.square(totals).mean(axis=1).sum() / prepared.size)
+    return jnp.maximum(alpha, _LEAST_GROUPED_SMOOTHING * noise), outputs
 
 
 @compiled(cold=True)
