@@ -167,7 +167,7 @@ def describe(column):
 def fit_linear(key, frame, y, classes):
     """Any basis takes a frame by way of an encoder."""
     encoder = je.table.encoder(frame, y, classes=classes)
-    x = je.table.encode(encoder, frame)
+    x = je.table.encode(encoder, frame, y)
     model, info = je.fit(je.basis.linear(x), x, y, classes=classes)
     return replace(model, encoder=encoder), info
 

@@ -11,18 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, Rows, as_data
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.typing import Table
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.scaling import Scaler, fit_scaler
 from jaxelm.linalg.products import nonzero, safe_sqrt
 from jaxelm.model import Model, check_model, encoded, map_inputs, predict
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import COARSE, pad_rows
-from jaxelm.runtime.stages import compiled, is_plain
+from jaxelm.runtime.placement import readable
+from jaxelm.runtime.stages import compiled
 
+# Adaptive intervals need this many held-out rows. The caps on the rows that choose the metric, and
+# on those that calibrate, bound work that grows with their square.
 _LEAST_ROWS, _MOST_CHOOSING, _MOST_CALIBRATING = 20, 512, 2048
 # How many rows the overall mean error is worth in a local one.
 _PRIOR_ROWS = 0.05
@@ -42,7 +47,12 @@ class _Neighbours(NamedTuple):
 
 
 def predict_interval(
-    model: Model, x: Any, *, held_out: tuple[Any, Any], coverage: Any = 0.9, adaptive: bool = False
+    model: Model,
+    x: Table,
+    *,
+    held_out: tuple[Table, Table],
+    coverage: ArrayLike = 0.9,
+    adaptive: bool = False,
 ) -> tuple[Array, Array]:
     """Conformal `(low, high)` bounds around any regression model's predictions.
 
@@ -57,6 +67,15 @@ def predict_interval(
         coverage: between 0 and 1. It is traced.
         adaptive: widen the intervals where the held-out errors are large, with the same guarantee.
             Otherwise, or with fewer than 20 held-out rows, all rows have one width.
+
+    Returns:
+        `(low, high)`, each in the shape of `predict(model, x)`.
+
+    Example:
+        >>> x = np.arange(9.0)
+        >>> model = je.Model(je.basis.linear(x, standardize=False), jnp.ones(1), jnp.array(0.0))
+        >>> print(*je.predict_interval(model, [20.0], held_out=(x, x + x % 3), coverage=0.8))
+        [18.] [22.]
     """
     if check_model(model).classes is not None:
         raise ValueError("model is a classifier; expected a regression model. Use predict_proba.")
@@ -82,14 +101,15 @@ def predict_interval(
 @compiled()
 def _radius(fitted: Array, y: Array, weights: Array | None, coverage: Array) -> Array:
     errors = jnp.abs(fitted - y.astype(fitted.dtype)).reshape(len(y), -1)
-    weights = jnp.ones(len(y), errors.dtype) if weights is None else weights
+    weights = jnp.ones(len(y)) if weights is None else weights
     radius = _conformal_quantile(errors.T, weights, coverage)
     return nan_unless(all_finite(errors), radius).reshape(1, *y.shape[1:])
 
 
 def _bounds(shared: tuple[Model, Array], x: Inputs) -> tuple[Array, Array]:
-    center = predict(shared[0], x)
-    return center - shared[1], center + shared[1]
+    model, radius = shared
+    center = predict(model, x)
+    return center - radius, center + radius
 
 
 def _conformal_quantile(scores: Array, weights: Array, coverage: Array) -> Array:
@@ -114,20 +134,19 @@ def _conformal_quantile(scores: Array, weights: Array, coverage: Array) -> Array
 
 
 def _split(rows: Any) -> list[Any]:
-    """Whether all rows are finite; some that choose the metric; and others that calibrate."""
-    count, plain = len(rows[-1]), is_plain(rows)
+    """Some rows that choose the metric and others that calibrate, each with their weights."""
+    count, rows = len(rows[-1]), jax.tree.map(readable, rows)
     # The legacy generator's stream is the same in every NumPy.
     order = np.random.RandomState(0).permutation(count)
     choosing = min(max(count // 5, (count - 40) // 2), _MOST_CHOOSING)
-    parts: list[Any] = [plain or all_finite(rows)]
-    for picks in np.split(order[: choosing + _MOST_CALIBRATING], [choosing]):
-        part = take_rows(jax.device_get(rows) if plain else rows, picks)  # type: ignore[arg-type]
-        parts.append(pad_rows(part, np.ones(len(picks), np.float32), COARSE, _MOST_CALIBRATING))
-    return parts
+    return [
+        pad_rows(take_rows(rows, picks), np.ones(len(picks), np.float32), COARSE, _MOST_CALIBRATING)  # type: ignore[arg-type]
+        for picks in np.split(order[: choosing + _MOST_CALIBRATING], [choosing])
+    ]
 
 
 @compiled()
-def _calibrate(valid: Array, choosing: Any, calibrating: Any) -> _Neighbours:
+def _calibrate(choosing: Any, calibrating: Any) -> _Neighbours:
     """The neighbours of each output, stacked."""
 
     def of_output(output: Array) -> _Neighbours:
@@ -148,7 +167,7 @@ def _calibrate(valid: Array, choosing: Any, calibrating: Any) -> _Neighbours:
             1 - jnp.eye(len(points), dtype=unit.dtype)
         )
         sums = (kernel * (errors / unit)[None]).sum(axis=1), kernel.sum(axis=1)
-        unit = nan_unless(valid & all_finite(sums), unit)
+        unit = nan_unless(all_finite(sums), unit)
         return _Neighbours(scaler, log_widths, points, errors / unit, weights, *sums, unit)
 
     return lax.map(of_output, jnp.arange(choosing[0][-1][0].size))

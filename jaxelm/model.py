@@ -6,17 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxelm.basis.base import STATIC, Basis, check_basis, count_units, evaluate
 from jaxelm.core.data import Inputs, as_inputs
 from jaxelm.core.trees import cast, float_type
+from jaxelm.core.typing import Table
 from jaxelm.linalg.products import matmul, thin_matmul
 from jaxelm.runtime.chunks import chunk_rows
 from jaxelm.runtime.padding import map_rows
-from jaxelm.table.encoding import Encoder, encode_inputs, is_table
-from jaxelm.table.labels import decode_labels, encode_labels
-from jaxelm.table.learning import Target, encode_again
+from jaxelm.table.encoding import Encoder, encode_inputs
+from jaxelm.table.frames import check_paired
+from jaxelm.table.labels import Labels, decode_labels, encode_labels
+from jaxelm.table.naming import by_name, find_encoder
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +37,7 @@ class Model:
             here, so that training can work in standardised coordinates.
         classes: the number of classes, or `None` for regression.
         encoder: what turns a frame into the basis's inputs, if the model was fitted on one.
-        labels: the classes' names, if it was fitted on labels of text.
+        labels: the names of the classes or outputs, if `y` was text, a category or a frame.
     """
 
     basis: Basis
@@ -42,56 +46,121 @@ class Model:
     scale: Array | float = 1.0
     classes: int | None = field(default=None, metadata=STATIC)
     encoder: Encoder | None = None
-    labels: tuple[str, ...] | None = field(default=None, metadata=STATIC)
+    labels: Labels | None = field(default=None, metadata=STATIC)
 
 
-def features(basis: Basis, x: Any) -> Array:
-    """The `(rows, units)` matrix of a basis. `fit` and `predict` never hold it whole."""
+@by_name
+def features(basis: Basis, x: Table) -> Array:
+    """Evaluates a basis on some rows. `fit` and `predict` never hold this matrix whole.
+
+    Args:
+        basis: from `jaxelm.basis`, or a model's `basis`.
+        x: `(rows, inputs)`, or `(rows,)` for one input. A frame of numbers is matched by name if
+            the basis was built from one.
+
+    Returns:
+        The features, of shape `(rows, units)`.
+
+    Example:
+        >>> print(je.features(je.basis.linear([0.0, 4.0]), [2.0, 6.0]).ravel())
+        [0. 2.]
+    """
     return map_inputs(_features, basis, check_basis(basis), x)
 
 
-def predict(model: Model, x: Any) -> Array:
-    """The network's outputs: values in the form of the training targets, or class scores.
+def predict(model: Model, x: Table) -> Array:
+    """Computes a model's outputs, `features(basis, x) @ coef + intercept`.
 
-    Under a transform, a row of `x` that holds NaN or infinity gives NaN.
+    Args:
+        model: from any fit.
+        x: `(rows, inputs)`, `(rows,)` for one input, or a frame with the training frame's columns.
+            Under a transform, a row of an array that holds NaN or infinity gives NaN.
+
+    Returns:
+        Values in the form of the training targets, or a classifier's `(rows, classes)` scores.
+
+    Example:
+        >>> x = np.arange(5.0)
+        >>> model, info = je.fit(je.basis.linear(x), x, 2 * x + 1, alpha=0.0)
+        >>> print(je.predict(model, [10.0]).round(2))
+        [21.]
     """
-    return _map_model(_predict, check_model(model), x)
+    return _map_model(_predict, model, x)
 
 
-def predict_proba(model: Model, x: Any) -> Array:
-    """A classifier's `(rows, classes)` probabilities."""
+def predict_proba(model: Model, x: Table) -> Array:
+    """Computes a classifier's probabilities, `softmax(predict(model, x) / model.scale)`.
+
+    Args:
+        model: a classifier.
+        x: the rows, as in `predict`.
+
+    Returns:
+        An array of shape `(rows, classes)`, in the order of `model.labels` if it has any.
+
+    Example:
+        >>> model = je.Model(je.basis.constant(), jnp.zeros((1, 2)), jnp.zeros(2), classes=2)
+        >>> print(je.predict_proba(model, [3.0]))
+        [[0.5 0.5]]
+    """
     return _map_model(_predict_proba, _check_classifier(model), x)
 
 
-def predict_label(model: Model, x: Any) -> Any:
-    """Each row's likeliest class: its label if the model has `labels`, and else its index.
+def predict_label(model: Model, x: Table) -> Array | np.ndarray:
+    """Finds each row's likeliest class.
 
-    Under a transform it is always the index. Where the scores are NaN it is −1, or `None`.
+    Args:
+        model: a classifier.
+        x: the rows, as in `predict`.
+
+    Returns:
+        `(rows,)` labels if the model has `labels`, and else indices. Under a transform, labels of
+        text are given as indices too. Where the scores are NaN the answer is −1, or `None`.
+
+    Example:
+        >>> x = np.arange(6.0)
+        >>> model, info = je.fit(je.basis.linear(x), x, ["low"] * 3 + ["high"] * 3, alpha=0.1)
+        >>> print(je.predict_label(model, [0.5, 4.5]))
+        ['low' 'high']
     """
     indices = _map_model(_predict_label, _check_classifier(model), x)
     return decode_labels(model.labels, indices)
 
 
-def as_function(model: Model) -> Callable[[Any], Array]:
-    """The model as a function of one row of numbers, for `jax.grad` and `jax.hessian`.
+def as_function(model: Model) -> Callable[[ArrayLike], Array]:
+    """Makes a model a function of one row of numbers, for `jax.grad` and `jax.hessian`.
 
-    The row is `(inputs,)`, or a number for one input. The function is a pytree, as the model is.
+    Args:
+        model: from any fit. A model of a frame takes a row of `table.encode`'s array.
+
+    Returns:
+        A function from `(inputs,)`, or a number for one input, to `()` or `(outputs,)`. It is a
+        pytree, as the model is.
+
+    Example:
+        >>> square = je.basis.functions(lambda x: x**2)
+        >>> model = je.Model(square, jnp.ones(1), jnp.array(0.0))
+        >>> print(jax.grad(je.as_function(model))(3.0))
+        6.0
     """
     return jax.tree_util.Partial(_at_point, check_model(model))
 
 
-def encoded(model: Model, x: Any, y: Any = None) -> tuple[Model, Any, Any]:
-    """`(model, x, y)` as compiled code takes them: no encoder or labels, no frame and no text."""
-    x, y = encode_inputs(check_model(model).encoder, x), encode_labels(model.labels, y)
+def encoded(model: Model, x: Any, y: Any = None, *, to_fit: bool = False) -> tuple[Model, Any, Any]:
+    """`(model, x, y)` as compiled code takes them: no encoder or labels, no frame and no text.
+
+    Rows `to_fit` on get features that their own targets had no part in.
+    """
+    check_paired(x, y=y)
+    encoder = find_encoder(check_model(model))
+    x, y = encode_inputs(encoder, x, y if to_fit else None), encode_labels(model.labels, y)
     return replace(model, encoder=None, labels=None), x, y
 
 
 def encoded_for_training(model: Model, x: Any, y: Any, weights: Any) -> tuple[Model, Any, Any]:
-    """As `encoded`, but the model's own training frame is cross-fitted, as in its first fit."""
-    encoder, y = check_model(model).encoder, encode_labels(model.labels, y)
-    if encoder is not None and encoder.digest and is_table(x):
-        x = encode_again(encoder, x, Target(y, weights, model.classes, model.labels))
-    return encoded(model, x, y)
+    """`encoded`, for rows to fit on."""
+    check_paired(x, weights=weights)
+    return encoded(model, x, y, to_fit=True)
 
 
 def map_inputs(apply: Any, shared: Any, basis: Basis, x: Any, least: int = 64) -> Any:

@@ -7,8 +7,9 @@ left as it was found.
 """
 
 import copy
+import functools
 import warnings
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -30,10 +31,11 @@ from jaxelm.basis.hidden_layer import Activation
 from jaxelm.core import checks
 from jaxelm.core.data import as_weights
 from jaxelm.core.status import Status
+from jaxelm.core.typing import Table
 from jaxelm.model import predict, predict_label, predict_proba
 from jaxelm.models.elm import fit_elm
 from jaxelm.models.rbf.fitting import fit_rbf
-from jaxelm.table.cells import is_frame
+from jaxelm.table.frames import check_paired, is_frame
 from jaxelm.table.learning import from_table
 from jaxelm.weighting import weigh_classes
 
@@ -41,16 +43,28 @@ __all__ = ["ELMClassifier", "ELMRegressor", "RBFClassifier", "RBFRegressor"]
 
 _FLOATS = (np.float64, np.float32)
 _NO_NUMBERS = (str, bytes, np.datetime64, np.timedelta64)
+# scikit-learn reads the parameters from the `__init__` that this writes, and has its own `repr`.
+_parameters = functools.partial(dataclass, repr=False, eq=False)
 
 
+@_parameters
 class _Network(BaseEstimator):
     """Passes its parameters by name to `_recipe`."""
 
-    _recipe: Any
-    _targets: Any
+    _: KW_ONLY
+    random_state: Any = None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fits an array or a data frame. If this raises, the estimator stays as it was."""
+    def fit(self, X: Table, y: Table, sample_weight: Table | None = None) -> Self:
+        """Fits the network. If this raises, the estimator stays as it was.
+
+        Args:
+            X: an array of shape `(rows, inputs)`, or a data frame.
+            y: `(rows,)` labels or values, or `(rows, outputs)` values.
+            sample_weight: one weight for each row.
+
+        Returns:
+            The estimator, with its `model_` and `info_`.
+        """
         draft = copy.copy(self)
         draft._fit(X, y, sample_weight)
         self.__dict__ = draft.__dict__
@@ -61,6 +75,7 @@ class _Network(BaseEstimator):
         return self
 
     def _fit(self, x: Any, y: Any, sample_weight: Any) -> None:
+        check_paired(x, y=y, sample_weight=sample_weight)
         regression = is_regressor(self)
         y = _numbers("y", y) if regression or np.ma.is_masked(y) else y
         y = validate_data(self, y=y, multi_output=regression)
@@ -93,13 +108,15 @@ class _Regressor(MultiOutputMixin, RegressorMixin, _Network):
     def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[Any, Any, None]:
         return y.astype(np.float64), weights, None
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """Values in the form of the training targets."""
         return self._apply(predict, X)
 
 
+@_parameters
 class _Classifier(ClassifierMixin, _Network):
-    class_weight: Any
+    _: KW_ONLY
+    class_weight: Any = None
 
     def _targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[Any, Any, int]:
         check_classification_targets(y)
@@ -112,14 +129,14 @@ class _Classifier(ClassifierMixin, _Network):
             weights = weights * factors[labels]
         return labels, weights, len(self.classes_)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """The likeliest of `classes_` for each row."""
         labels = self._apply(predict_label, X)
         if (labels < 0).any():
             raise ValueError(f"The scores of row {labels.argmin()} are NaN. See info_.status.")
         return self.classes_[labels]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Table) -> np.ndarray:
         """`(rows, classes)` probabilities, in the order of `classes_`."""
         return self._apply(predict_proba, X)
 
@@ -150,81 +167,97 @@ def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return as_weights(weights, rows)
 
 
-class ELMRegressor(_Regressor):
-    """An extreme learning machine for regression. The parameters are those of `fit_elm`."""
-
+@_parameters
+class _ELM:
     _recipe = fit_elm
 
-    def __init__(
-        self,
-        units: int = 512,
-        *,
-        alpha: Any = None,
-        activation: Activation = "tanh",
-        scale: float = 1.0,
-        random_state: Any = None,
-    ) -> None:
-        self.units, self.alpha, self.activation, self.scale = units, alpha, activation, scale
-        self.random_state = random_state
+    units: int = 512
+    _: KW_ONLY
+    alpha: Any = None
+    activation: Activation = "tanh"
+    scale: float = 1.0
 
 
-class ELMClassifier(_Classifier):
-    """An extreme learning machine for labels. The parameters are those of `fit_elm`.
-
-    `class_weight` is `None`, `"balanced"` or a dictionary from labels to weights.
-    """
-
-    _recipe = fit_elm
-
-    def __init__(
-        self,
-        units: int = 512,
-        *,
-        alpha: Any = None,
-        activation: Activation = "tanh",
-        scale: float = 1.0,
-        class_weight: Any = None,
-        random_state: Any = None,
-    ) -> None:
-        self.units, self.alpha, self.activation, self.scale = units, alpha, activation, scale
-        self.class_weight, self.random_state = class_weight, random_state
-
-
-class RBFRegressor(_Regressor):
-    """An RBF network for regression. The parameters are those of `fit_rbf`."""
-
+@_parameters
+class _RBF:
     _recipe = fit_rbf
 
-    def __init__(
-        self,
-        units: int | None = None,
-        *,
-        alpha: Any = None,
-        steps: int | None = None,
-        learning_rate: float | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.units, self.alpha, self.steps, self.learning_rate = units, alpha, steps, learning_rate
-        self.random_state = random_state
+    units: int | None = None
+    _: KW_ONLY
+    alpha: Any = None
+    steps: int | None = None
+    learning_rate: float | None = None
 
 
-class RBFClassifier(_Classifier):
-    """An RBF network for labels. The parameters are those of `fit_rbf`.
+@_parameters
+class ELMRegressor(_Regressor, _ELM):
+    """An extreme learning machine for regression.
 
-    `class_weight` is `None`, `"balanced"` or a dictionary from labels to weights.
+    Args:
+        units: the number of random neurons.
+        alpha: the penalty. `None` chooses it from the data.
+        activation: the neurons' activation, as in `fit_elm`.
+        scale: the size of the random weights.
+        random_state: a seed, a NumPy `RandomState` or `None`.
+
+    Example:
+        >>> x = np.linspace(-1, 1, 50)[:, None]
+        >>> estimator = je.sklearn.ELMRegressor(16, random_state=0).fit(x, x[:, 0] ** 2)
+        >>> print(estimator.predict([[0.5]]).round(2))
+        [0.25]
     """
 
-    _recipe = fit_rbf
 
-    def __init__(
-        self,
-        units: int | None = None,
-        *,
-        alpha: Any = None,
-        steps: int | None = None,
-        learning_rate: float | None = None,
-        class_weight: Any = None,
-        random_state: Any = None,
-    ) -> None:
-        self.units, self.alpha, self.steps, self.learning_rate = units, alpha, steps, learning_rate
-        self.class_weight, self.random_state = class_weight, random_state
+@_parameters
+class ELMClassifier(_Classifier, _ELM):
+    """An extreme learning machine for labels of any kind.
+
+    Args:
+        units: the number of random neurons.
+        alpha: the penalty. `None` chooses it from the data.
+        activation: the neurons' activation, as in `fit_elm`.
+        scale: the size of the random weights.
+        class_weight: `None`, `"balanced"` or a dictionary from labels to weights.
+        random_state: a seed, a NumPy `RandomState` or `None`.
+
+    Example:
+        >>> x = np.linspace(-1, 1, 50)[:, None]
+        >>> signs = np.where(x[:, 0] > 0, "plus", "minus")
+        >>> print(je.sklearn.ELMClassifier(16, random_state=0).fit(x, signs).predict([[0.5]]))
+        ['plus']
+    """
+
+
+@_parameters
+class RBFRegressor(_Regressor, _RBF):
+    """An RBF network for regression. A parameter that is `None` is left to `fit_rbf`.
+
+    Args:
+        units: the number of radial units.
+        alpha: the penalty.
+        steps: how many steps to train for.
+        learning_rate: that of Adam.
+        random_state: a seed, a NumPy `RandomState` or `None`.
+
+    Example:
+        >>> print(je.sklearn.RBFRegressor(32).set_params(steps=100))
+        RBFRegressor(steps=100, units=32)
+    """
+
+
+@_parameters
+class RBFClassifier(_Classifier, _RBF):
+    """An RBF network for labels of any kind. A parameter that is `None` is left to `fit_rbf`.
+
+    Args:
+        units: the number of radial units.
+        alpha: the penalty.
+        steps: how many steps to train for.
+        learning_rate: that of Adam.
+        class_weight: `None`, `"balanced"` or a dictionary from labels to weights.
+        random_state: a seed, a NumPy `RandomState` or `None`.
+
+    Example:
+        >>> print(je.sklearn.RBFClassifier(class_weight="balanced"))
+        RBFClassifier(class_weight='balanced')
+    """

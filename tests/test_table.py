@@ -19,9 +19,9 @@ ROWS = 240
 
 
 def encoded(frame, y=None, new=None, **options):
-    """The encoded array, under the features' names."""
+    """The `new` rows to predict, or else the frame's to fit on, under the features' names."""
     encoder = je.table.encoder(frame, y, **options)
-    array = je.table.encode(encoder, frame if new is None else new)
+    array = je.table.encode(encoder, frame, y) if new is None else je.table.encode(encoder, new)
     return pd.DataFrame(array, columns=map(str, encoder.features))
 
 
@@ -118,36 +118,27 @@ def test_a_new_level_or_gap_is_an_average_one():
 def test_many_levels_neither_leak_nor_take_room(rng):
     rows, y = 20_000, rng.normal(size=20_000)
     levels = {"noise": rng.integers(8000, size=rows), "id": np.arange(rows)}
-    frame = pd.DataFrame(levels).astype(str).assign(a=rng.normal(size=rows))
+    frame = pd.DataFrame(levels).map("n{}".format).assign(a=rng.normal(size=rows))
     found = encoded(frame, y)
     assert list(found) == ["noise (effect on y)", "noise (frequency)", "a"]
     assert np.abs(found.corrwith(pd.Series(y))).max() < 0.03
-    for alone_or_in_part in encoded(frame[["noise"]], y), encoded(frame, y, frame[:-1]):
-        assert abs(alone_or_in_part["noise (effect on y)"].corr(pd.Series(y))) < 0.03
+    assert abs(encoded(frame[["noise"]], y)["noise (effect on y)"].corr(pd.Series(y))) < 0.03
     assert encoded(frame).shape[1] <= 34
 
 
 def test_a_level_has_one_frequency_in_training_and_after(rng):
     level = np.repeat(np.arange(20), np.arange(20) + 2)
-    frame = pd.DataFrame({"a": level.astype(str)})
-    for rows in frame, frame[::3]:
-        found = encoded(frame, rng.normal(size=len(level)), rows)["a (frequency)"]
-        np.testing.assert_allclose(found, np.log(level[rows.index] + 2), rtol=1e-6)
+    frame, y = pd.DataFrame({"a": pd.Categorical(level)}), rng.normal(size=len(level))
+    for step, found in (1, encoded(frame, y)), (3, encoded(frame, y, frame[::3])):
+        np.testing.assert_allclose(found["a (frequency)"], np.log(level[::step] + 2), rtol=1e-6)
 
 
 def test_a_levels_effect_is_its_mean_target(rng):
     level, effects = np.arange(4000) % 200, rng.normal(size=200)
-    frame = pd.DataFrame({"a": level.astype(str)})
+    frame = pd.DataFrame({"a": pd.Categorical(level)})
     new = pd.DataFrame({"a": [*map(str, range(200)), "new"]})
     found = encoded(frame, effects[level] + 0.1 * rng.normal(size=4000), new)["a (effect on y)"]
     np.testing.assert_allclose(found, [*(effects - effects.mean()), 0], atol=0.15)
-
-
-@pytest.mark.parametrize("form", ["{}.5", "$1,{}00.00", "3/{}/2024"])
-def test_numbers_and_dates_in_text_are_not_dropped_without_a_word(form):
-    frame = pd.DataFrame({"a": range(30), "b": map(form.format, range(30))})
-    with pytest.warns(UserWarning, match="'b' holds numbers or dates as text"):
-        je.table.encoder(frame)
 
 
 def test_a_period_is_its_first_day():
@@ -159,11 +150,20 @@ def test_a_period_is_its_first_day():
 def test_the_order_of_rows_and_columns_and_the_units_do_not_matter(seed):
     (frame, y), rng = mixed(seed), np.random.default_rng(seed)
     rows, scale, weights = rng.permutation(ROWS), 10 ** rng.uniform(-6, 6), rng.uniform(size=ROWS)
+    other = frame.iloc[rows, rng.permutation(6)]
     expected = encoded(frame, y, weights=weights)
-    other = frame.iloc[rows, rng.permutation(6)].assign(size=lambda f: scale * f["size"])
     found = encoded(other, scale * (y[rows] + 5), weights=scale * weights[rows])
-    found[["size", "shop (effect on y)"]] /= scale
+    found["shop (effect on y)"] /= scale
     np.testing.assert_allclose(found[list(expected)], expected.iloc[rows], atol=1e-8)
+
+    # A row's fold follows from its cells, so only rows to predict are free of the inputs' units.
+    def rescaled(frame):
+        return frame.assign(size=scale * frame["size"])
+
+    expected = encoded(frame, y, frame[1:], weights=weights)
+    found = encoded(rescaled(frame), y, rescaled(frame[1:]), weights=weights)
+    found["size"] /= scale
+    np.testing.assert_allclose(found, expected, atol=1e-8)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -203,12 +203,12 @@ def test_a_model_matches_columns_by_name_in_any_library(model, no_compilation):
 MISUSE = {
     "lacks the column 'side'": lambda f: f.drop(columns="side"),
     "'size' holds text, such as 'big'; expected numbers": lambda f: f.assign(size="big"),
-    "'side' holds numbers; expected text": lambda f: f.assign(side=1),
+    "'side' holds numbers .*; expected text": lambda f: f.assign(side=1),
     "'day' holds numbers; expected dates": lambda f: f.assign(day=20240101),
     "'day' has a time zone": lambda f: f.assign(day=f.day.dt.tz_localize("UTC")),
     "'size' has inf in row 0": lambda f: f.assign(size=np.inf),
     "'size' holds a list": lambda f: f.assign(size=[[1]] * ROWS),
-    "two columns are named 'size'": lambda f: f.rename(columns={"id": "size"}),
+    "unique column names, got:\n- 'size' 2 times": lambda f: f.rename(columns={"id": "size"}),
     "lazy frame": lambda f: pl.from_pandas(f).lazy(),
     "a frame of one row": lambda f: f.iloc[0],
     "Pass a frame": lambda f: np.zeros((2, 6)),
@@ -228,8 +228,8 @@ def test_a_numeric_frame_is_still_an_array(key, rng):
     expected = je.predict(plain, x)
     np.testing.assert_array_equal(je.predict(model, x), expected)
     np.testing.assert_array_equal(je.predict(model, frame[["b", "a"]]), expected)
-    with pytest.warns(UserWarning, match="read by position"):
-        np.testing.assert_array_equal(je.predict(model, pd.DataFrame(x)), expected)
+    with pytest.raises(ValueError, match="lacks the columns 'a', 'b'"):
+        je.predict(model, pd.DataFrame(x))
     with pytest.raises(ValueError, match=r"nan in row 0.*fill"):
         je.predict(model, x * np.nan)
 
@@ -272,12 +272,13 @@ def test_a_posterior_keeps_its_models_encoder(model):
     np.testing.assert_array_equal(je.predict_std(posterior, new), expected)
 
 
-def test_training_cross_fits_only_the_rows_and_targets_that_the_encoder_learned_from(model):
+def test_training_takes_rows_that_are_free_of_their_own_targets(model):
     frame, y = mixed()
-    cross_fitted = je.table.encode(je.table.encoder(frame, y), frame)
-    for target, x in (y, cross_fitted), (-y, je.table.encode(model.encoder, frame)):
+    cross_fitted = je.table.encode(je.table.encoder(frame, y), frame, y)
+    for rows in slice(None), slice(-1, 0, -1):
         options = {"optimizer": optax.adam, "learning_rate": 1e-3, "steps": 2}
-        found, expected = (je.train(model, each, target, **options)[0] for each in (frame, x))
+        forms = frame[rows], cross_fitted[rows]
+        found, expected = (je.train(model, each, y[rows], **options)[0] for each in forms)
         np.testing.assert_array_equal(found.coef, expected.coef)
         jax.tree.map(np.testing.assert_array_equal, found.encoder, model.encoder)
 
@@ -287,7 +288,7 @@ def test_a_loop_of_the_callers_own_leaves_the_encoder_alone(model):
     params, rebuild = je.partition(model)
     moved = rebuild(jax.tree.map(lambda leaf: 0.5 * leaf, params))
     jax.tree.map(np.testing.assert_array_equal, moved.encoder, model.encoder)
-    assert je.loss(moved, frame, y) == je.loss(moved, je.table.encode(model.encoder, frame), y)
+    assert je.loss(moved, frame, y) == je.loss(moved, je.table.encode(model.encoder, frame, y), y)
 
 
 IN_A_NEW_PROCESS = """

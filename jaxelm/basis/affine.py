@@ -11,6 +11,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import as_inputs, as_weights
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import fit_scaler
+from jaxelm.table.naming import by_name
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +35,7 @@ class Constant(Basis):
         return jnp.ones((x.shape[0], 1), x.dtype)
 
 
+@by_name
 def linear(x: Table, *, standardize: bool = True, weights: Numbers | None = None) -> Linear:
     """Makes a basis of the inputs themselves, so that `fit` is linear ridge regression.
 

@@ -21,8 +21,10 @@ from jaxelm.linalg.solver import solve, working_bytes
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 
+@by_name
 def autoencoder(
     key: Array,
     x: Table,

@@ -1,7 +1,7 @@
 """What every basis provides."""
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
@@ -13,6 +13,7 @@ from jaxelm.core.trees import cast, float_type
 from jaxelm.core.typing import PyTree
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.linalg.products import matmul
+from jaxelm.table.encoding import Encoder
 
 # Marks a dataclass field as part of the structure of a pytree, so that it is never traced.
 STATIC = {"static": True}
@@ -82,6 +83,8 @@ class ScaledBasis(PreciseBasis):
     """A basis that standardises its inputs first. Training never moves the scaler."""
 
     scaler: Scaler
+    # The names of the columns, if it was built from a frame.
+    encoder: Encoder | None = field(default=None, kw_only=True)
 
     @abc.abstractmethod
     def expand(self, z: Array) -> Array:

@@ -16,6 +16,7 @@ from jaxelm.core.trees import float_type, nan_unless
 from jaxelm.geometry.scaling import identity_scaler, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 Activation = str | Callable[[Array], Array]
 
@@ -59,6 +60,7 @@ class Neurons(ScaledBasis):
         return replace(self, w=self.w[:, units], b=self.b[units])
 
 
+@by_name
 def random(
     key: Array,
     x: Any,

@@ -21,6 +21,7 @@ from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
 from jaxelm.linalg.products import nonzero
 from jaxelm.runtime.padding import COARSE, pad_rows
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +53,7 @@ class Polynomial(ScaledBasis):
         return lax.scan(step, (one, times_z(one)), length=self.degree + 1, unroll=8)[1]
 
 
+@by_name
 def polynomial(
     x: Table,
     degree: int,

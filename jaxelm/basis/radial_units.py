@@ -23,6 +23,7 @@ from jaxelm.linalg.products import nonzero
 from jaxelm.runtime.chunks import chunk_rows, map_chunks
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import compiled, staged
+from jaxelm.table.naming import by_name
 
 # The default width is this many times the distance to the next centre, so that neighbouring units
 # overlap and their sum is smooth. It is a rule of thumb.
@@ -83,6 +84,7 @@ class Radial(ScaledBasis):
         return replace(self, locations=parameters["centers"], log_widths=parameters["widths"])
 
 
+@by_name
 def radial(
     key: Array,
     x: Table,

@@ -29,8 +29,9 @@ from jaxelm.readout.covariance import Covariance, Running
 from jaxelm.readout.uncertainty import Posterior
 from jaxelm.stream.reservoir import Reservoir
 from jaxelm.stream.state import State
-from jaxelm.table.columns import FEATURE_NAMES, Column, Feature
+from jaxelm.table.cells import Column
 from jaxelm.table.encoding import Encoder
+from jaxelm.table.features import FEATURE_NAMES, Feature
 from jaxelm.training.descent import OptState
 
 KINDS: dict[str, type] = {
@@ -70,6 +71,8 @@ _CONTAINERS: dict[str, Any] = {
 }
 # The types that safetensors both writes and reads back through NumPy.
 _DTYPES = "bool|u?int(8|16|32|64)|b?float(16|32|64)|complex64"
+# Fields that older files have, and that nothing reads.
+_RETIRED = [(Encoder, "memory")]
 _CHOICES = {
     (Neurons, "activation"): ACTIVATIONS,
     (Radial, "kernel"): KERNELS,
@@ -153,7 +156,8 @@ def rebuild(description: Any, arrays: Mapping[str, Any], custom: Mapping[str, An
         names = node["fields"] if found is dict else field_names(found)
         if names is None:
             raise ValueError(f"custom[{node['custom']!r}] is {found!r}; expected a dataclass")
-        fields = {_known(name, names): visit(part) for name, part in node["fields"].items()}
+        kept = [pair for pair in node["fields"].items() if (found, pair[0]) not in _RETIRED]
+        fields = {_known(name, names): visit(part) for name, part in kept}
         for (owner, name), options in _CHOICES.items():
             if issubclass(found, owner) and isinstance(fields.get(name), str):
                 _known(fields[name], options)

@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 from jaxelm.basis.hidden_layer import Activation, random
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.model import Model
-from jaxelm.readout import Numbers
 from jaxelm.readout.fitting import fit
 from jaxelm.readout.least_squares import FitInfo
 from jaxelm.table.learning import from_table
@@ -17,7 +17,7 @@ from jaxelm.table.learning import from_table
 
 def fit_elm(
     key: Array,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     *,
     units: int = 512,
@@ -61,7 +61,7 @@ def fit_elm(
         >>> print(info.ok, f"{je.predict(model, [0.5])[0]:.2f}")
         True 0.25
     """
-    x, y, classes, encoder, labels = from_table(x, y, weights, classes)
+    x, y, classes, encoder, labels = from_table(x, y, weights, classes, groups)
     x = as_inputs(x)
     basis = random(
         key, x, units, activation=activation, scale=scale, weights=weights, max_bytes=max_bytes

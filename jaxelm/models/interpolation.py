@@ -23,6 +23,7 @@ from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.saddle import solve_saddle, span_and_inverse
 from jaxelm.model import Model
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 _PROBES = 256
 
@@ -41,6 +42,7 @@ class InterpolationInfo(Outcome):
     error: Array
 
 
+@by_name
 def interpolate(
     x: Any,
     y: Any,

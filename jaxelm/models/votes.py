@@ -20,6 +20,7 @@ from jaxelm.geometry.scaling import scaler_and_varying
 from jaxelm.linalg.products import nonzero
 from jaxelm.model import Model
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 # The kernels that fall with distance.
 _SIMILARITIES = [name for name, profile in KERNELS.items() if profile.degree < 0]
@@ -31,6 +32,7 @@ class VotesInfo(Outcome):
     """How `fit_votes` went. Nothing is solved, so `status` speaks only of the input."""
 
 
+@by_name
 def fit_votes(
     x: Table,
     y: Table,

@@ -12,24 +12,26 @@ from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data, as_groups
 from jaxelm.core.trees import float_type
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import METHODS, solve
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, predict
-from jaxelm.readout import Numbers
 from jaxelm.readout.calibration import calibrate
 from jaxelm.readout.held_out import choose_by_folds, deal_folds
 from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, conclude
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import staged
+from jaxelm.table.naming import by_name
 
 # How many folds choose the penalty of rows in groups, if there are so many groups.
 _FOLDS = 5
 
 
+@by_name
 def fit(
     basis: Basis,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     *,
     alpha: Numbers | None = None,

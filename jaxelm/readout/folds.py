@@ -12,18 +12,19 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data, as_groups
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import nonzero
 from jaxelm.linalg.solver import solve
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.linalg.step4_correct.iteration import residual_moments
-from jaxelm.readout import Numbers
 from jaxelm.readout.fitting import as_problem, check_fit
 from jaxelm.readout.held_out import deal_folds, fold_weights, score_folds, take_fold
 from jaxelm.readout.least_squares import valid_penalty
 from jaxelm.readout.selection import argmin_valid, check_alphas
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 
 @jax.tree_util.register_dataclass
@@ -48,9 +49,10 @@ class FoldInfo(Outcome):
         return argmin_valid(self.score, self.ok)
 
 
+@by_name
 def cross_validate(
     basis: Basis,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     alphas: Numbers,
     *,

@@ -12,10 +12,10 @@ from jaxelm.core.data import Data, Inputs, as_targets, as_weights
 from jaxelm.core.rounding import warn_if_rounded
 from jaxelm.core.status import Outcome
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import METHODS, solve, working_bytes
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
-from jaxelm.readout import Numbers
 from jaxelm.runtime.stages import compiled, staged
 
 # How many rows × outputs arrays a fit holds at its peak, as measured for 1,000 classes.

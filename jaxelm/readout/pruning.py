@@ -14,6 +14,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import no_derivative
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
@@ -22,12 +23,12 @@ from jaxelm.linalg.step1_summarise.summary import Summary
 from jaxelm.linalg.step1_summarise.system import System, prepare
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.readout import Numbers
 from jaxelm.readout.fitting import as_problem, check_fit, fit_readout
 from jaxelm.readout.least_squares import FitInfo, check_penalty, valid_penalty
 from jaxelm.readout.leave_one_out import over_prefixes
 from jaxelm.readout.selection import argmin_valid, in_target_units
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 # A column that keeps less than this many roundings of its length adds nothing new.
 _DEPENDENT = 100
@@ -55,9 +56,10 @@ class PrefixInfo(Outcome):
         return argmin_valid(self.score, self.ok)
 
 
+@by_name
 def score_prefixes(
     basis: Basis,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     *,
     alpha: Numbers | None = None,
@@ -97,9 +99,10 @@ def score_prefixes(
     return _score_prefixes(basis, data.padded(), penalty, checks.flag("intercept", intercept))
 
 
+@by_name
 def prune(
     basis: Basis,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     *,
     units: int,

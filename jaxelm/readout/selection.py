@@ -13,17 +13,18 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import choose_route, solve, summarise
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step3_solve.spectrum import decompose
 from jaxelm.model import Model
-from jaxelm.readout import Numbers
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo
 from jaxelm.readout.leave_one_out import of_solution, over_penalties
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 
 @jax.tree_util.register_dataclass
@@ -47,9 +48,10 @@ class PathInfo(FitInfo):
         return argmin_valid(self.score, self.ok)
 
 
+@by_name
 def path(
     basis: Basis,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     alphas: Numbers,
     *,

@@ -13,16 +13,18 @@ from jaxelm.basis.polynomials import Polynomial, count_terms, factors
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights, valid_weights
 from jaxelm.core.trees import all_finite, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.products import matmul
 from jaxelm.model import Model, check_model
-from jaxelm.readout import Numbers
 from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import compiled
+from jaxelm.table.naming import by_name
 
 
+@by_name
 def gram(
-    basis: Basis, x: Numbers, *, weights: Numbers | None = None, max_bytes: int = checks.MAX_BYTES
+    basis: Basis, x: Table, *, weights: Numbers | None = None, max_bytes: int = checks.MAX_BYTES
 ) -> Array:
     """Computes the Gram matrix `Aᵀ·diag(weights)·A` of `A = features(basis, x)`.
 

@@ -14,6 +14,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs, as_weights
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import derived_as, no_derivative, whitened_factor
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul
@@ -21,13 +22,13 @@ from jaxelm.linalg.solver import solve
 from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, encoded, encoded_for_training
-from jaxelm.readout import Numbers
 from jaxelm.readout.covariance import MOST_DENSE_UNITS, Covariance, Running, absorb, covariance
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
 from jaxelm.readout.least_squares import FitInfo, check_penalty
 from jaxelm.runtime.chunks import chunk_rows
 from jaxelm.runtime.padding import COARSE, map_rows
 from jaxelm.runtime.stages import compiled, staged, when_traced
+from jaxelm.table.naming import by_name
 
 
 @jax.tree_util.register_dataclass
@@ -52,9 +53,10 @@ class Posterior:
     inverse: Covariance
 
 
+@by_name
 def fit_posterior(
     basis: Basis | Model,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     *,
     alpha: Numbers | None = None,
@@ -108,7 +110,7 @@ def fit_posterior(
 
 
 def predict_std(
-    posterior: Posterior, x: Numbers, *, with_noise: bool = True, weights: Numbers | None = None
+    posterior: Posterior, x: Table, *, with_noise: bool = True, weights: Numbers | None = None
 ) -> Array:
     """Gives the predictive standard deviation, `noise · √(1 + 1 / rows + hᵀ (HᵀH + alpha)⁻¹ h)`.
 
@@ -142,7 +144,7 @@ def predict_std(
 
 
 def observe(
-    posterior: Posterior, x: Numbers, y: Numbers, *, weights: Numbers | None = None
+    posterior: Posterior, x: Table, y: Numbers, *, weights: Numbers | None = None
 ) -> Posterior:
     """Updates a posterior with a few more rows, at a cost of units² for each.
 
@@ -167,7 +169,7 @@ def observe(
         >>> print(f"{je.predict_std(posterior, [0.5], with_noise=False)[0]:.3f}")
         0.016
     """
-    model, x, _ = encoded(_check_posterior(posterior).model, x)
+    model, x, y = encoded_for_training(_check_posterior(posterior).model, x, y, weights)
     data, inverse = as_data(x, y, weights, allow_empty=True), posterior.inverse
     if data.output_shape != posterior.noise.shape:
         raise ValueError(
@@ -187,7 +189,8 @@ def observe(
     count = when_traced(lambda: None, len(data.y))
     data = data.padded(COARSE) if len(data.y) > 1 else data
     after = _observe(replace(posterior, model=model), data, count)
-    return replace(after, model=replace(after.model, encoder=posterior.model.encoder))
+    names = {"encoder": posterior.model.encoder, "labels": posterior.model.labels}
+    return replace(after, model=replace(after.model, **names))
 
 
 def sample(key: Array, posterior: Posterior, count: int) -> Model:

@@ -21,6 +21,8 @@ from jaxelm.runtime.batching import any_in_batch
 from jaxelm.runtime.chunks import fold_chunks
 from jaxelm.runtime.stages import compiled
 from jaxelm.stream.reservoir import Reservoir
+from jaxelm.table.encoding import Encoder
+from jaxelm.table.labels import Labels
 
 # Rounding grows with the number of additions to one factor: 8,192 of them lose two digits. So a
 # stream keeps several partial factors. Each takes `_ADDITIONS` additions, and is then added to the
@@ -64,6 +66,8 @@ class State(Outcome):
         waiting: the buffer of rows that are not yet absorbed.
         memory: the factor of forgetting for each waiting row, or zero for an empty place.
         filled: how many rows are waiting.
+        encoder: the names of the columns, if the rows or the basis came from a frame.
+        labels: the names of the classes or outputs, as in a `Model`.
     """
 
     skipped: Array
@@ -77,6 +81,8 @@ class State(Outcome):
     waiting: Rows
     memory: Array
     filled: Array
+    encoder: Encoder | None = None
+    labels: Labels | None = field(default=None, metadata=STATIC)
 
     @property
     def weight(self) -> Array:

@@ -29,6 +29,8 @@ from jaxelm.runtime.placement import array_module
 from jaxelm.runtime.stages import compiled, lenient, when_traced
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
+from jaxelm.table.frames import check_paired
+from jaxelm.table.naming import by_name
 
 # `fit` reads arrays in slices of about this size, which bounds its memory.
 _BATCH_BYTES = 2**24
@@ -36,6 +38,7 @@ _BATCH_BYTES = 2**24
 _SQUARES_HELD = 24
 
 
+@by_name
 def init(
     basis: Basis,
     x: Table,
@@ -74,6 +77,7 @@ def init(
 
 
 @lenient
+@by_name
 def update(
     state: State, x: Table, y: Table, *, weights: Numbers | None = None, forget: ArrayLike = 1.0
 ) -> State:
@@ -160,6 +164,7 @@ def merge(a: State, b: State) -> State:
     return stream_state.join(a, b)
 
 
+@by_name
 def solve(
     state: State,
     *,
@@ -191,6 +196,7 @@ def solve(
     return _solve(state, penalty, checks.flag("intercept", intercept))[:2]
 
 
+@by_name
 def posterior(
     state: State,
     *,
@@ -278,6 +284,7 @@ def fit(
     """
     if y is None and (weights is not None or hasattr(x, "shape")):
         raise TypeError("y is missing; expected arrays x and y, or batches of (x, y[, weights]).")
+    check_paired(x, y=y, weights=weights)
     batches, seen = x if y is None else _slices(x, y, weights), 0
     bar = tqdm(total=None if y is None else len(x), unit=" rows", disable=not progress)
     try:

@@ -1,178 +1,181 @@
-"""Reading the columns of pandas, Polars and Arrow into NumPy."""
+"""Reading one column into NumPy. Training decides its kind, and later cells are read as that."""
 
 import datetime as dt
 import decimal
+import functools
 import numbers
 import re
+import unicodedata
+import warnings
 import zoneinfo
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d.*)?")
-_NUMBERS = (numbers.Real, decimal.Decimal, np.bool_)
+from jaxelm.core import checks
+from jaxelm.table.text import LOOKS_LIKE, OFFSETS_ONLY, check_zone, parse, spelled_kind
+
+# The kind of column that Python objects of these types make, and how each becomes a number.
+_OBJECTS: Any = (
+    ("number", numbers.Real | decimal.Decimal | np.bool_, float),
+    ("duration", dt.timedelta, dt.timedelta.total_seconds),
+    ("duration", dt.time, lambda time: 3600 * time.hour + 60 * time.minute + time.second),
+)
+# With this many cells and no level known, a mix-up is likelier than chance.
+_SIZEABLE_ROWS = 20
+# The codes of a level, and of a gap, that training did not see.
+NEW_LEVEL, NEW_GAP = -1, -2
 
 
-class Cells(NamedTuple):
-    """One column, in floating point, with NaN where a cell is missing.
+@dataclass(frozen=True)
+class Column:
+    """A column of the training frame.
 
     Attributes:
-        kind: "number", "text", "category", "ordered", "date", "duration", or "empty" if no cell
-            shows the kind. A "category" is a categorical column whose levels are not text.
-        values: numbers, indices into `levels`, days since 1970 or seconds.
-        levels: of text and categories.
-        zone: the time zone by whose clock the dates are given, if they came with one.
+        name: its name.
+        kind: "number", "date", "duration", "text", "category" (levels that are not all text) or
+            "ordered"; or "empty" or "identifier", which are left out. It is empty until read.
+        levels: the names of its levels, if it has any. The level `None` is a gap.
+        zone: the time zone by whose clock its dates are read, if they came with one.
+        bounds: a value outside these is a placeholder, such as the date 9999-12-31.
     """
 
-    kind: str
-    values: np.ndarray
-    levels: tuple[str, ...] = ()
+    name: str
+    kind: str = ""
+    levels: tuple[str | None, ...] = ()
     zone: str | None = None
+    bounds: tuple[float, float] = (-1e308, 1e308)
+
+    def __hash__(self) -> int:
+        # `jit` hashes this on every call, and there may be thousands of levels.
+        return hash(self.name)
 
 
-def as_columns(x: Any) -> dict[str, Any] | None:
-    """The series of a frame by name, or `None` for anything else. A series is one column."""
-    if is_series(x):
-        series = nw.from_native(x, series_only=True)
-        return {str(series.name or "x"): series}
-    if nw.dependencies.is_polars_lazyframe(x):
-        raise TypeError("x is a lazy frame; expected its rows. Call its collect() first.")
-    if not is_frame(x):
-        return None
-    return {str(s.name): s for s in nw.from_native(x, eager_only=True).iter_columns()}
+def read(column: Column, series: nw.Series) -> tuple[Column, Any]:
+    """The column as found in a series, and its cells. If it has a kind, they are read as that.
 
-
-def is_frame(x: Any) -> bool:
-    """Whether `x` is a table of one of the frame libraries."""
-    return nw.dependencies.is_into_dataframe(x) or nw.dependencies.is_polars_lazyframe(x)
-
-
-def is_series(x: Any) -> bool:
-    """Whether `x` is a single column of one of the frame libraries."""
-    return nw.dependencies.is_into_series(x)
-
-
-def repeats_a_name(x: Any) -> bool:
-    """Whether `x` is a pandas frame whose columns cannot be told apart by name."""
-    return nw.dependencies.is_pandas_dataframe(x) and len({*map(str, x.columns)}) < x.shape[1]
-
-
-def read(name: str, series: Any, zone: str | None = None) -> Cells:
-    """The cells of a series. Dates that have a time zone are moved to `zone`, if one is given."""
-    dtype, missing = series.dtype, np.asarray(series.is_null().to_numpy(), bool)
-    if missing.all():
-        return Cells("empty", np.full(len(missing), np.nan, np.float32))
-    present = series.drop_nulls() if missing.any() else series
-    if dtype.is_integer() or dtype.is_float() or dtype == nw.Boolean:
-        cells = Cells("number", present.to_numpy())
-    elif dtype == nw.Datetime and dtype.time_zone:
-        zone = zone or (dtype.time_zone if "/" in dtype.time_zone else "UTC")
-        clock = present.dt.convert_time_zone(zone).dt.replace_time_zone(None)
-        cells = Cells("date", _days(clock.to_numpy()), zone=zone)
-    elif dtype == nw.Datetime:
-        cells = Cells("date", _days(present.to_numpy()))
-    elif dtype == nw.Duration:
-        cells = Cells("duration", present.to_numpy() / np.timedelta64(1, "s"))
-    elif dtype in (nw.Categorical, nw.Enum):
-        cells = _categories(present)
+    Numbers, dates in days since 1970, and durations in seconds come as an array, with NaN for a
+    gap. Levels come as a list of their names, with `None` for a gap.
+    """
+    dtype = series.dtype
+    in_numpy = not column.levels and series.null_count() < len(series)
+    if in_numpy and dtype == nw.Datetime:
+        return _read_times(column, series)
+    if in_numpy and (dtype.is_integer() or dtype.is_float() or dtype == nw.Boolean):
+        cells = (series.cast(nw.Int8) if dtype == nw.Boolean else series).to_numpy()
+        column = replace(column, kind="number")
     else:
-        cells = _objects(name, present.to_list(), zone)
-    if not missing.any():
-        return cells
-    values = np.full(len(missing), np.nan, np.result_type(cells.values, np.float32))
-    values[~missing] = cells.values
-    return cells._replace(values=values)
+        column, cells = _read_objects(column, series)
+    if column.kind == "number":
+        expected = "finite numbers or gaps. Drop, fill or rescale such values first"
+        checks.require(f"column {column.name!r}", cells, lambda xp, a: ~xp.isinf(a), expected)
+    return column, cells
 
 
-def as_dates(cells: Cells, zone: str | None = None) -> Cells:
-    """Text as dates if all of it is in ISO 8601, as `read_csv` leaves dates; else as it is."""
-    if cells.kind != "text" or not all(map(_ISO_DATE.fullmatch, cells.levels)):
-        return cells
-    try:
-        dates = _dates([dt.datetime.fromisoformat(level) for level in cells.levels], zone)
-    except ValueError:
-        return cells
-    return dates._replace(values=look_up(dates.values, cells.values))
-
-
-def as_text(values: Sequence[Any], kind: str = "text") -> Cells:
-    """Any values as levels, in sorted order. Blank text is a missing cell."""
-    names = {value: _level(value) for value in set(values)}
-    levels = tuple(sorted({name for name in names.values() if name.strip()}))
-    index = {level: at for at, level in enumerate(levels)}
-    codes = {value: index.get(name, np.nan) for value, name in names.items()}
-    found = np.fromiter(map(codes.__getitem__, values), float, len(values))
-    return Cells(kind if levels else "empty", found, levels)
-
-
-def recode(cells: Cells, levels: Sequence[str | None]) -> np.ndarray:
-    """Each cell's index in other `levels`, or NaN. Among those, `None` takes the missing cells."""
-    index = {level: at for at, level in enumerate(levels)}
-    table = [index.get(level, np.nan) for level in cells.levels]
-    return look_up(table, cells.values, index.get(None, np.nan))
-
-
-def look_up(table: Any, codes: np.ndarray, missing: float = np.nan) -> np.ndarray:
-    """`table[codes]`, for codes in floating point."""
-    return np.append(table, missing)[np.nan_to_num(codes, nan=-1).astype(int)]
-
-
-def _categories(series: Any) -> Cells:
-    values = series.to_list()
-    cells = as_text(values, "text" if isinstance(values[0], str) else "category")
-    if not nw.is_ordered_categorical(series):
-        return cells
-    declared = getattr(series.dtype, "categories", None) or series.cat.get_categories().to_list()
-    levels = tuple(map(_level, declared))
-    return Cells("ordered", recode(cells, levels), levels)
-
-
-def _objects(name: str, values: list[Any], zone: str | None) -> Cells:
-    types = set(map(type, values))
-
-    def all_are(*kinds: Any) -> bool:
-        return all(issubclass(kind, kinds) for kind in types)
-
-    if all_are(dt.timedelta):
-        return Cells("duration", np.array([value.total_seconds() for value in values]))
-    if all_are(*_NUMBERS):
-        return Cells("number", np.array(values, float))
-    if all_are(dt.date):
-        return _dates(values, zone)
-    if all(hasattr(kind, "start_time") for kind in types):  # The periods of pandas.
-        return _dates([value.start_time for value in values], zone)
-    if all_are(dt.time):
-        return Cells(
-            "duration", np.array([3600.0 * t.hour + 60 * t.minute + t.second for t in values])
-        )
-    odd = [kind for kind in types if kind.__hash__ is None or issubclass(kind, complex | tuple)]
-    if odd:
+def read_as(column: Column, series: nw.Series) -> np.ndarray:
+    """The values of a series that takes the place of a training column."""
+    found, cells = read(column, series)
+    values = coded(column, cells)
+    if found.kind != column.kind and any(map(level_name, cells)):
         raise TypeError(
-            f"column {name!r} holds a {odd[0].__name__}; expected numbers, text, categories, "
-            "dates or durations. Convert it, or drop it."
+            f"column {column.name!r} holds {found.kind}s; expected {column.kind}s, as in training. "
+            "Convert it first."
         )
-    return as_text(values)
+    if (
+        column.levels
+        and (values == NEW_LEVEL).sum() == len(cells) - cells.count(None) >= _SIZEABLE_ROWS
+    ):
+        warnings.warn(
+            f"No cell of column {column.name!r} is a level that the model knows: it has "
+            f"{cells[:3]}, and training had {column.levels[:3]}. Each counts as a new level.",
+            stacklevel=2,
+        )
+    return values
 
 
-def _dates(values: list[Any], zone: str | None) -> Cells:
-    if not any(getattr(value, "tzinfo", None) for value in values):
-        return Cells("date", _days(values))
-    clock = zoneinfo.ZoneInfo(zone) if zone and zone != "UTC" else dt.UTC
-    moved = [
-        value.astimezone(clock).replace(tzinfo=None) if getattr(value, "tzinfo", None) else value
-        for value in values
-    ]
-    return Cells("date", _days(moved), zone=zone or "UTC")
+def coded(column: Column, cells: Any) -> np.ndarray:
+    """The cells as numbers. Levels become indices into those of the column."""
+    if not column.levels:
+        return cells
+    index = {None: NEW_GAP} | {level_name(level): at for at, level in enumerate(column.levels)}
+    return np.array([index.get(cell, NEW_LEVEL) for cell in cells], int)
 
 
-def _days(dates: Any) -> np.ndarray:
-    return np.asarray(dates, "datetime64[us]").astype(np.int64) / 86_400e6
-
-
-def _level(value: Any) -> str:
-    # A gap turns a column of integers into floats, and 3.0 is still level 3.
+def level_name(value: Any) -> str | None:
+    """The name under which a value is a level, whatever type holds it. A gap has none."""
+    if value is None or type(value).__name__ == "NAType" or value != value:
+        return None
     if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
-    return str(value)
+        # A gap turns integers into floats, and 3.0 is still level 3. Nor does float32 rename 0.1.
+        single = np.float32(value)
+        value = int(value) if value.is_integer() else single if float(single) == value else value
+    # A period of pandas stands for its first day.
+    return unicodedata.normalize("NFC", str(getattr(value, "start_time", value)).strip()) or None
+
+
+def _read_times(column: Column, series: nw.Series) -> tuple[Column, np.ndarray]:
+    zone, found = column.zone, series.dtype.time_zone  # type: ignore[attr-defined]
+    if column.kind:
+        check_zone(column.name, found, zone)
+    elif found:
+        zone = found if found in zoneinfo.available_timezones() else OFFSETS_ONLY
+    if found:
+        series = series.dt.convert_time_zone(zone).dt.replace_time_zone(None)  # type: ignore[arg-type]
+    days = (series.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+    return Column(column.name, "date", zone=zone), days
+
+
+def _read_objects(column: Column, series: nw.Series) -> tuple[Column, Any]:
+    """Any other series, by way of the name of each cell. No cell's reading depends on another."""
+    objects = series.to_list()
+    for odd in set(map(type, objects)):
+        if odd.__hash__ is None or issubclass(odd, complex | tuple):
+            raise TypeError(
+                f"column {column.name!r} holds a {odd.__name__}; expected numbers, text, "
+                "categories, dates or durations. Convert it, or drop it."
+            )
+    # The cache tells types apart, since `True` equals 1.
+    names = list(map(functools.lru_cache(None, typed=True)(level_name), objects))
+    distinct: dict[Any, Any] = dict(zip(names, objects, strict=True))
+    distinct.pop(None, None)
+    not_text = {name for name, value in distinct.items() if not isinstance(value, str)}
+    if column.kind == "text" and (strays := not_text - set(column.levels)):
+        raise TypeError(
+            f"column {column.name!r} holds numbers or the like, such as {min(strays)}; expected "
+            "text, as in training. Convert it first, or read the file with dtype=str."
+        )
+    if column.levels:
+        return column, names
+    as_levels = Column(column.name, "category" if not_text else "text"), names
+    if not column.kind and series.dtype in (nw.Categorical, nw.Enum):
+        if not nw.is_ordered_categorical(series):
+            return as_levels
+        order = getattr(series.dtype, "categories", None) or series.cat.get_categories()
+        return Column(column.name, "ordered", tuple(map(level_name, order))), names
+    for kind, types, convert in _OBJECTS:
+        if all(isinstance(value, types) for value in distinct.values()):
+            column = replace(column, kind=kind)
+            table = {name: convert(value) for name, value in distinct.items()}
+            break
+    else:
+        if not column.kind:
+            column = _spelled(column.name, [*distinct], names.count(None) > series.null_count())
+        if column.kind not in LOOKS_LIKE:
+            return as_levels
+        table = {word: parse(column.name, word, column.kind, column.zone) for word in distinct}
+    return column, np.array(list(map(table.get, names)), float)
+
+
+def _spelled(name: str, words: list[str], has_blanks: bool) -> Column:
+    """The training column that holds these words."""
+    kind = spelled_kind([*words, ""] if has_blanks else words)
+    if kind == "digits":
+        warnings.warn(
+            f"Column {name!r} holds whole numbers as text, such as {words[0]!r}, which are taken "
+            'for codes. Say so with astype("category"), or convert it with pd.to_numeric.',
+            stacklevel=2,
+        )
+    has_offsets = re.search(r":\d\d\S* ?[-+Z]", "\n".join(words))
+    return Column(name, kind, zone=OFFSETS_ONLY if has_offsets else None)

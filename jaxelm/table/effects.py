@@ -1,81 +1,71 @@
-"""Target statistics for columns of many levels (Micci-Barreca, 2001), cross-fitted."""
+"""Target statistics for columns of many levels (Micci-Barreca, 2001), cross-fitted.
 
-from typing import NamedTuple
+A row's fold follows from what the row holds. So an encoder need only keep each level's statistic
+without each fold, and can give any training row, in any batch, one that it had no part in.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-_FOLDS = 10
+FOLDS = 10
 # Bounds on how many rows the prior is worth.
 _PRIOR_ROWS = (0.5, 100.0)
 
 
-class Statistic(NamedTuple):
-    """A number for each level, and for each row one that the row's own fold had no part in."""
-
-    of_levels: np.ndarray
-    of_rows: np.ndarray
+def hash_cells(values: dict[str, np.ndarray]) -> np.ndarray:
+    """64 bits for each row, whatever the order of the columns."""
+    return _mix(np.uint64(0), map(values.get, sorted(values)))
 
 
-def deal_folds(keys: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """Random folds that depend on neither the order of the rows nor the units of the `keys`."""
-    live = np.flatnonzero(weights)
-    order = live[np.lexsort([key[live] for key in (weights, *keys)])]
-    folds = np.full(len(weights), _FOLDS)
-    # The legacy generator's stream is the same in every NumPy.
-    folds[order] = np.random.RandomState(0).permutation(len(live)) % _FOLDS
-    return folds
+def deal_folds(hashes: np.ndarray, y: np.ndarray | None) -> np.ndarray:
+    """Each row's fold, from 1 up. Rows with the same hash share one, unless `y` is given.
+
+    With `y`, rows that agree in their targets too are told apart by how many came before. Such
+    rows are interchangeable, so the first few in any batch take the folds of the first few in
+    training. Were they kept together, the others' mean would give their target away.
+    """
+    if y is not None:
+        hashes = _mix(hashes, np.atleast_2d(y.T))
+        ranks = hashes.argsort(kind="stable").argsort()
+        hashes = _mix(hashes, [ranks - np.sort(hashes).searchsorted(hashes)])
+    return 1 + (hashes >> 32).astype(int) % FOLDS
 
 
-def effect(
+def effects(
     codes: np.ndarray, levels: int, target: np.ndarray, weights: np.ndarray, folds: np.ndarray
-) -> Statistic:
-    """Each level's mean target less the overall mean, shrunk towards zero by empirical Bayes."""
-    centered = target - np.average(target, weights=weights)
-    terms = weights, weights**2, weights * centered
-    totals, others = zip(*(_sums(codes, levels, term, folds) for term in terms), strict=True)
-    prior = _prior_rows(codes, centered, weights, *totals)
+) -> np.ndarray:
+    """Each level's mean target less the overall mean, shrunk towards zero by empirical Bayes.
 
-    def shrunk(weight: np.ndarray, square: np.ndarray, total: np.ndarray) -> np.ndarray:
-        # Unequal weights are worth weight² / square rows.
-        return _ratio(total * weight, weight**2 + prior * square)
-
-    return Statistic(shrunk(*totals), shrunk(*others))
-
-
-def frequency(codes: np.ndarray, levels: int, weights: np.ndarray) -> Statistic:
-    """The logarithm of each level's rows. A new level counts as one row."""
-    known = codes >= 0
-    # Training rows get what new ones will: a model may tell levels apart by this number.
-    logs = np.log(np.bincount(codes[known & (weights > 0)], minlength=levels).clip(1))
-    return Statistic(logs, np.where(known, logs[codes], 0))
-
-
-def _sums(
-    codes: np.ndarray, levels: int, terms: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The sum for each level, and for each row that of its level in the other folds."""
-    known, width = codes >= 0, _FOLDS + 1
-    sums = np.bincount((codes * width + folds)[known], terms[known], levels * width)
-    sums = sums.reshape(levels, width)
-    # Added up, not subtracted from the total, whose rounding would hold a trace of the row.
-    others = np.stack([np.delete(sums, fold, axis=1).sum(axis=1) for fold in range(width)], axis=1)
-    return sums.sum(axis=1), np.where(known, others[codes, folds], 0)
+    Row `k` of the `(1 + FOLDS, levels)` result leaves out fold `k`, so row 0 leaves out nothing.
+    """
+    weights = weights / weights.max()
+    known, centered = codes >= 0, target - np.average(target, weights=weights)
+    codes, centered, weights, folds = (each[known] for each in (codes, centered, weights, folds))
+    # The other folds are added up: taking one from the total would leave a trace in the rounding.
+    weight, square, total = (
+        (1 - np.eye(1 + FOLDS))
+        @ np.bincount(folds * levels + codes, terms, (1 + FOLDS) * levels).reshape(-1, levels)
+        for terms in (weights, weights**2, weights * centered)
+    )
+    # The prior is worth the variance within levels over that between them, by moments.
+    means, share = _ratio(total[0], weight[0]), _ratio(square[0], weight[0])
+    within = _ratio(weights @ (centered - means[codes]) ** 2, (weight[0] - share).sum())
+    between = _ratio((weight[0] * means**2 - within * share).sum(), weights.sum())
+    prior = np.clip(within / between, *_PRIOR_ROWS) if between > 0 else _PRIOR_ROWS[1]
+    # Unequal weights are worth weight² / square rows.
+    return _ratio(total * weight, weight**2 + prior * square)
 
 
-def _prior_rows(
-    codes: np.ndarray,
-    centered: np.ndarray,
-    weights: np.ndarray,
-    weight: np.ndarray,
-    square: np.ndarray,
-    total: np.ndarray,
-) -> float:
-    """The variance within levels over that between them, by the method of moments."""
-    known, means, share = codes >= 0, _ratio(total, weight), _ratio(square, weight)
-    misses = weights[known] * (centered[known] - means[codes[known]]) ** 2
-    within = _ratio(misses.sum(), (weight - share).sum())
-    between = _ratio((weight * means**2 - within * share).sum(), weight.sum())
-    return float(np.clip(within / between, *_PRIOR_ROWS)) if between > 0 else _PRIOR_ROWS[1]
+def _mix(hashes: Any, columns: Iterable[Any]) -> np.ndarray:
+    """The hashes with more numbers mixed in. Rounding those to float32 changes nothing."""
+    for column in columns:
+        # NaN has many patterns of bits, and zero has two until another zero is added to it.
+        hashes = hashes ^ (np.nan_to_num(column.astype(np.float32), nan=1e38) + 0).view(np.uint32)
+        for _ in range(2):
+            hashes = (hashes ^ hashes >> 32) * 0x9E3779B97F4A7C15
+    return hashes
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

@@ -1,79 +1,96 @@
-"""Labels of text, as indices of classes."""
+"""Targets that have names: labels of classes, and the columns of a frame of outputs."""
 
 from typing import Any
 
-import jax
+import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxelm.core import checks
-from jaxelm.table.cells import Cells, as_columns, as_text, read, recode
+from jaxelm.table.cells import level_name
+from jaxelm.table.frames import as_columns, is_frame, is_table
+from jaxelm.table.text import spelled_kind
 
-Labels = tuple[str, ...]
+Labels = tuple[Any, ...]
 
 
 def learn_labels(y: Any, classes: int | None) -> tuple[Any, int | None, Labels | None]:
-    """`(y, classes, labels)`. Text becomes indices into its sorted labels, and all else passes."""
-    cells = _read_text(y)
+    """`(y, classes, labels)`. Text and categories become indices into their sorted labels.
+
+    A frame of several outputs gives its names as the labels, and all else passes.
+    """
+    cells = read_labels(y)
     if cells is None:
-        return y, classes, None
-    labels = tuple(sorted(cells.levels[int(code)] for code in np.unique(cells.values)))
-    if classes is not None and classes != len(labels):
+        labels = output_names(y)
+        return encode_labels(labels, y), classes, labels
+    found, indices = np.unique(cells, return_inverse=True)
+    labels = tuple(found.tolist())
+    if not classes and not _is_category(y) and spelled_kind(list(map(str.strip, labels))) != "text":
+        raise ValueError(
+            f"y holds numbers or dates as text, such as {labels[0]!r} and {labels[-1]!r}; expected "
+            "numbers or labels. Convert it with pd.to_numeric to regress on it, or with "
+            'astype("category") for a classifier.'
+        )
+    if classes in (None, len(labels)):
+        return indices, len(labels), labels
+    if cells.dtype.kind == "U":
         raise ValueError(f"classes is {classes}, but y has {len(labels)} labels. Leave it out.")
-    return recode(cells, labels).astype(np.int32), len(labels), labels
+    return cells, classes, None
+
+
+def output_names(y: Any) -> Labels | None:
+    """The names of the columns, if `y` is a frame of several."""
+    return tuple(as_columns(y)) if is_frame(y) and y.shape[1] > 1 else None
 
 
 def encode_labels(labels: Labels | None, y: Any) -> Any:
-    """Text as indices into a model's `labels`. All else passes."""
-    cells = None if labels is None else _read_text(y)
-    if cells is None or labels is None:
+    """Labels as indices into a model's `labels`, and a frame of outputs in their order."""
+    if y is None or not labels:
         return y
-    codes = recode(cells, labels)
-    if (unknown := np.isnan(codes)).any():
-        row = unknown.argmax()
-        raise ValueError(
-            f"y has {cells.levels[int(cells.values[row])]!r} in row {row}; expected one of the "
-            f"model's labels, {list(labels[:20])}."
-        )
-    return codes.astype(np.int32)
+    cells, are_text = read_labels(y), isinstance(labels[0], str)
+    if cells is None and are_text:
+        if not is_frame(y):
+            return y
+        columns = as_columns(y, labels)
+        return np.column_stack([columns[name].to_numpy() for name in labels])
+    cells = checks.as_array("y", y) if cells is None else cells
+    hits = cells.reshape(-1, 1) == np.array([labels])
+    known, expected = hits.any(axis=1), f"one of the model's labels, {list(labels[:20])}"
+    checks.require("y", cells, lambda xp, _: known, expected)
+    # A traced label that is none of them becomes −1, which a fit flags.
+    return hits.argmax(axis=1) - ~known
 
 
 def decode_labels(labels: Labels | None, indices: Any) -> Any:
-    """The labels of concrete `indices`, with `None` for −1."""
-    if labels is None or checks.is_traced(indices):
+    """The labels of `indices`, with `None` for −1. Traced ones can only become numbers."""
+    if labels is None:
         return indices
-    indices = jax.device_get(indices)
+    if checks.is_traced(indices):
+        return indices if isinstance(labels[0], str) else jnp.array([*labels, -1])[indices]
+    indices = np.asarray(indices)
     return np.array([*labels, None] if (indices < 0).any() else labels)[indices]
 
 
-def _read_text(y: Any) -> Cells | None:
-    """The cells of `y` if it is one column of text."""
-    columns = as_columns(y)
-    if columns is not None:
-        if len(columns) != 1:
-            return None
-        (series,) = columns.values()
-        # In an ordered category only the values show whether the levels are text.
-        if not any(isinstance(value, str) for value in series.drop_nulls().head(1).to_list()):
-            return None
-        cells = read("y", series)
-    elif isinstance(y, jax.Array) or (isinstance(y, list | tuple) and not _has_text(y)):
+def read_labels(y: Any) -> np.ndarray | None:
+    """`y` in NumPy if it is one column of text or of categories, and else `None`."""
+    if is_table(y):
+        series, *others = as_columns(y).values()
+        cells = [] if others or series.dtype.is_numeric() else series.to_list()
+    elif checks.is_traced(y) or (hasattr(y, "dtype") and y.dtype.kind not in "OUT"):
         return None
     else:
-        if np.ma.is_masked(y):
-            checks.as_array("y", y)
-        values = np.asarray(y, object if isinstance(y, list | tuple) else None)
-        values = values[:, 0] if values.shape[1:] == (1,) else values
-        if values.ndim != 1 or values.dtype.kind not in "OUT" or not _has_text(values):
-            return None
-        cells = as_text(["" if _is_missing(value) else value for value in values.tolist()])
-    if (missing := np.isnan(cells.values)).any():
-        raise ValueError(f"y has no label in row {missing.argmax()}. Drop such rows first.")
-    return cells
+        cells = np.asarray(y, object).ravel().tolist()
+    named = _is_category(y) or any(isinstance(cell, str) for cell in cells)
+    if not named or len(cells) != len(y):
+        return None
+    if not all(map(level_name, set(cells))):
+        row = list(map(level_name, cells)).index(None)
+        raise ValueError(f"y has no label in row {row}. Drop such rows first.")
+    labels = np.array(cells)
+    return labels.astype(str) if labels.dtype == object else labels
 
 
-def _has_text(values: Any) -> bool:
-    return any(isinstance(value, str) for value in values)
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or type(value).__name__ in ("NAType", "NaTType")
+def _is_category(y: Any) -> bool:
+    if is_table(y):
+        return any(each.dtype in (nw.Categorical, nw.Enum) for each in as_columns(y).values())
+    return hasattr(y, "categories")

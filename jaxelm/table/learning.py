@@ -1,53 +1,40 @@
 """Choosing the features of each column, and learning their numbers."""
 
-import re
-import warnings
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxelm.core import checks
-from jaxelm.core.data import Inputs, as_targets, as_weights
-from jaxelm.core.rounding import refuse_if_flushed
-from jaxelm.runtime.stages import is_plain
-from jaxelm.table.cells import Cells, as_dates, is_series, read, repeats_a_name
-from jaxelm.table.columns import LOOKED_UP, PERIODS, Column, Feature, check_finite, coded, compute
-from jaxelm.table.effects import Statistic, deal_folds, effect, frequency
-from jaxelm.table.encoding import (
-    Encoder,
-    assemble,
-    float_dtype,
-    frame_columns,
-    hash_rows,
-    is_table,
-    read_columns,
-    remember,
-)
+from jaxelm.core.data import Inputs, as_groups, as_weights
+from jaxelm.core.typing import Frame, Table
+from jaxelm.table.cells import NEW_LEVEL, Column, coded, read
+from jaxelm.table.effects import FOLDS, deal_folds, effects, hash_cells
+from jaxelm.table.encoding import Encoder, Values, assemble, float_dtype, host_targets
+from jaxelm.table.features import Feature, compute
+from jaxelm.table.frames import as_columns, check_paired, is_table
 from jaxelm.table.labels import Labels, learn_labels
+from jaxelm.table.planning import plan
+from jaxelm.table.text import LOOKS_LIKE
 
-# A column with more levels than this has target statistics, and indicators for a few only.
-_MOST_LEVELS = 12
-_MOST_INDICATORS = 32
-# Beside target statistics, an indicator needs this share of the rows, and this many.
-_LEAST_SHARE, _LEAST_ROWS = 0.01, 30
+# A column of many levels has an effect on each of at most this many outputs or classes.
 _MOST_TARGETS = 8
-# A column is an identifier if less than this share of its rows repeat a level.
-_LEAST_REPEATS = 0.1
-_DECIMAL_OR_DATE = re.compile(r"\W*\d[\d,]*[.,]\d+\W*|\d{1,4}([-/.])\d\d?\1\d{1,4}\b.*")
-
-
-class Target(NamedTuple):
-    """The caller's `y`, `weights` and `classes`, unchecked, and the classes' names if any."""
-
-    y: Any
-    weights: Any
-    classes: int | None
-    labels: Labels | None
+# If this many rows have a level to themselves, a model can learn from them what a new one is like.
+_LEAST_LONE_ROWS = 10
+# Rows with the same cells share a fold, which costs nothing while most rows are distinct. Below
+# this share of distinct rows, whole levels could fall into one fold, so the targets part them.
+_LEAST_DISTINCT = 0.95
 
 
 def encoder(
-    frame: Any, y: Any = None, *, weights: Any = None, classes: int | None = None
+    frame: Frame,
+    y: Table | None = None,
+    *,
+    weights: Table | None = None,
+    classes: int | None = None,
 ) -> Encoder:
     """Learns how to turn the columns of a frame into numbers.
 
@@ -56,196 +43,133 @@ def encoder(
         y: the targets. With them, a column of many levels is encoded by each level's mean target.
         weights: one per row. They weigh medians and means; a row of weight zero has no part.
         classes: as in `fit`, for integer labels.
+
+    Returns:
+        An `Encoder` for `encode`. Its `repr` names any column that it leaves out.
+
+    Example:
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"size": ["3.5", "?", "5"], "side": ["up", "down", "up"]})
+        >>> print([str(feature) for feature in je.table.encoder(frame).features])
+        ['size', 'size is missing', 'side = up']
     """
-    y, classes, labels = learn_labels(y, classes)
-    learned, cells, array = learn(frame, Target(y, weights, classes, labels))
-    return remember(learned, cells, array) if learned.digest else learned
+    check_paired(frame, y=y, weights=weights)
+    return _learn(frame, *learn_labels(y, classes), weights, None)[0]
 
 
 def from_table(
-    x: Any, y: Any, weights: Any, classes: int | None
+    x: Any, y: Any, weights: Any, classes: int | None, groups: Any = None
 ) -> tuple[Any, Any, int | None, Encoder | None, Labels | None]:
-    """A one-call fit's `(x, y, classes)` in numbers, and its model's `encoder` and `labels`."""
+    """A one-call fit's `(x, y, classes)` in numbers, and its model's `encoder` and `labels`.
+
+    With `groups`, no target of a row's own group is in its features.
+    """
+    check_paired(x, y=y, weights=weights, groups=groups)
     y, classes, labels = learn_labels(y, classes)
-    # Numbers without distinct names to go by are an array.
-    unnamed = (repeats_a_name(x) or is_series(x)) and np.asarray(x).dtype.kind in "biuf"
-    if unnamed or not is_table(x):
-        return x, y, classes, None, labels
-    learned, _, x = learn(x, Target(y, weights, classes, labels))
-    return x, y, classes, jax.device_put(learned) if is_plain() else learned, labels
+    learned, x = _learn(x, y, classes, labels, weights, groups) if is_table(x) else (None, x)
+    return x, y, classes, learned, labels
 
 
-def learn(frame: Any, target: Target) -> tuple[Encoder, dict[str, Cells], np.ndarray]:
-    """The encoder, the cells that it uses, and the frame encoded with cross-fitted statistics."""
-    given = frame_columns(frame)
-    count = len(next(iter(given.values()), ()))
-    if count == 0:
-        raise ValueError(f"x has shape {frame.shape}; expected at least one row and input.")
-    weights = _host_weights(target.weights, count)
-    columns, features, cells = {}, [], {}
+def _learn(
+    frame: Any, y: Any, classes: int | None, labels: Labels | None, weights: Any, groups: Any
+) -> tuple[Encoder, np.ndarray]:
+    """The encoder, and the frame as rows to fit on."""
+    given, rows = as_columns(frame), len(frame)
+    # Traced weights cannot be seen, and count as equal.
+    hidden = checks.is_traced(as_weights(weights, rows))
+    counts = np.ones(rows) if weights is None or hidden else np.asarray(weights, float)
+
+    # Only a column of many levels asks for these, and it refuses a traced y or weights.
+    @functools.cache
+    def targets() -> dict[str, np.ndarray]:
+        return {} if y is None else _targets(weights if hidden else y, classes, labels, counts)
+
+    columns, features, values = {}, [], {}
     for name, series in given.items():
-        found = check_finite(name, as_dates(read(name, series)))
-        columns[name], own = _plan(name, found, weights, target)
+        column, cells = read(Column(name), series)
+        columns[name], own = plan(column, cells, counts, targets)
         features += own
         if own:
-            cells[name] = coded(columns[name], found)
-            refuse_if_flushed(f"column {name!r}", np.nan_to_num(cells[name].values))
+            values[name] = coded(columns[name], cells)
     if not features:
         raise ValueError(
-            f"the columns {list(given)} are all empty or identifiers; expected an input."
+            f"the frame has {rows} rows, and its columns {list(given)} are all empty or "
+            "identifiers; expected an input."
         )
-    # With the marks of gaps last, a numeric frame's columns keep their places.
-    features.sort(key=lambda feature: feature.kind == "missing")
+    if len(features) == len(columns):
+        # The frame's own array must not pass for an encoded one, so codes get one feature more.
+        features += [
+            Feature(name, "level", column.levels[0])
+            for name, column in columns.items()
+            if column.levels and LOOKS_LIKE["number"].fullmatch(column.levels[0])  # type: ignore[arg-type]
+        ]
 
-    statistics = _statistics(columns, features, cells, target)
-    fills = [_fill(f, columns[f.column], cells[f.column].values, weights) for f in features]
-    numbers = np.concatenate([fills, *(each.of_levels for each in statistics)])
-    value = numbers.astype(jax.dtypes.canonicalize_dtype(float_dtype(cells)))
-    learned = Inputs(value, (numbers - value).astype(value.dtype))  # type: ignore[arg-type]
-    has_effects = any(feature.kind == "effect" for feature in features)
-    digest = _digest(cells, target) if has_effects else None
-    result = Encoder(tuple(columns.values()), tuple(features), learned, digest)
-    return result, cells, _cross_fitted(result, cells, statistics if has_effects else [])
-
-
-def encode_again(encoder: Encoder, frame: Any, target: Target) -> Any:
-    """A frame for more training: cross-fitted, if it is the one that `encoder` was learned from."""
-    cells = read_columns(encoder, frame_columns(frame))
-    if _digest(cells, target) != encoder.digest:
-        return assemble(encoder, cells)
-    columns = {column.name: column for column in encoder.columns}
-    return _cross_fitted(encoder, cells, _statistics(columns, [*encoder.features], cells, target))
+    planned, folds = Encoder(tuple(columns.values()), tuple(features)), 0
+    if any(feature.kind == "effect" for feature in features):
+        hashes = hash_cells(values)
+        distinct = len(set(hashes[counts > 0])) >= _LEAST_DISTINCT * np.count_nonzero(counts)
+        folds_by = "cells" if distinct else "targets"
+        planned = replace(planned, digest=str(hashes.sum()), folds_by=folds_by, labels=labels)
+        folds = deal_folds(hashes, None if distinct else np.asarray(y))  # type: ignore[assignment]
+    return _learn_numbers(planned, values, targets, counts, folds, as_groups(groups, rows))
 
 
-def _plan(
-    name: str, cells: Cells, weights: np.ndarray, target: Target
-) -> tuple[Column, list[Feature]]:
-    """What to keep of a column, and its features."""
-    values = cells.values[weights > 0]
-    present = values[~np.isnan(values)]
-    if len(present) == 0:
-        return Column(name, "empty"), []
-    if cells.kind in ("text", "category"):
-        return _plan_levels(name, cells, weights, target)
-    features = [Feature(name, "rank" if cells.kind == "ordered" else cells.kind)]
-    for cycle, period in PERIODS.items() if cells.kind == "date" else ():
-        # A cycle must have come round, and have been seen at more than one phase.
-        step = np.diff(np.unique(present)).min(initial=np.inf)
-        if np.ptp(present) >= period and step < 0.75 * period:
-            features += [Feature(name, "sin", cycle), Feature(name, "cos", cycle)]
-    if len(present) < len(values):
-        features.append(Feature(name, "missing"))
-    return Column(name, cells.kind, cells.levels, cells.zone), features
+def _learn_numbers(
+    planned: Encoder,
+    values: Values,
+    targets: Callable[[], dict[Any, np.ndarray]],
+    weights: np.ndarray,
+    folds: Any,
+    groups: np.ndarray | None,
+) -> tuple[Encoder, np.ndarray]:
+    """The encoder with its stand-ins and its levels' statistics, and the cross-fitted rows."""
+    stand_ins, tables, by_group = [], [np.empty((1 + FOLDS, 0))], {}
+    for at, feature in enumerate(planned.features):
+        column, codes = planned.column(at), values[feature.column]
+        computed, live_codes = compute(feature, column, codes), codes[weights > 0]
+        if feature.kind == "frequency":
+            logs = np.log(np.bincount(live_codes[live_codes >= 0]))
+            computed = np.where(codes >= 0, logs[codes.clip(0)], np.nan)
+            tables.append(np.tile(logs, (1 + FOLDS, 1)))
+        if feature.kind == "effect":
+            arguments = codes, len(column.levels), targets()[feature.detail], weights
+            tables.append(effects(*arguments, folds))
+            if groups is not None:
+                group_folds = deal_folds(hash_cells({"group": groups}), None)
+                seen = effects(*arguments, group_folds)[group_folds, codes.clip(0)] * (codes >= 0)
+                # A level that lies within one group shows no effect in training, and so gets none.
+                tables[-1], by_group[at] = tables[-1].clip(seen.min(), seen.max()), seen
+        like_lone_rows = column.levels and (live_codes == NEW_LEVEL).sum() >= _LEAST_LONE_ROWS
+        stand_ins.append(0 if like_lone_rows else _typical(feature, computed, weights))
+    numbers = np.append(stand_ins, np.hstack(tables))
+    value = numbers.astype(jax.dtypes.canonicalize_dtype(float_dtype(planned, values)))
+    learned = replace(planned, learned=Inputs(value, (numbers - value).astype(value.dtype)))  # type: ignore[arg-type]
+    array = assemble(learned, values, folds)
+    for at, seen in by_group.items():
+        array[:, at] = seen
+    return learned, array
 
 
-def _plan_levels(
-    name: str, cells: Cells, weights: np.ndarray, target: Target
-) -> tuple[Column, list[Feature]]:
-    names = (*cells.levels, None)
-    codes = np.nan_to_num(cells.values, nan=len(cells.levels)).astype(int)
-    counts = np.bincount(codes[weights > 0], minlength=len(names))
-    if np.count_nonzero(counts[:-1]) <= _MOST_LEVELS:
-        levels = tuple(names[at] for at in np.flatnonzero(counts))
-        # Of two levels, the second says all.
-        shown = levels[1:] if len(levels) == 2 else levels
-        return Column(name, cells.kind, levels), [Feature(name, "level", each) for each in shown]
-    kept = np.flatnonzero(counts > 1)
-    if counts[kept].sum() < _LEAST_REPEATS * counts.sum():
-        if np.mean([bool(_DECIMAL_OR_DATE.fullmatch(level)) for level in cells.levels[::7]]) > 0.5:
-            warnings.warn(
-                f"Column {name!r} holds numbers or dates as text, such as {cells.levels[0]!r}, and "
-                "is left out as an identifier. Convert it to use it.",
-                stacklevel=2,
-            )
-        return Column(name, "identifier"), []
-    features = [Feature(name, "effect", each) for each in _targets(target, weights)]
-    common = kept[counts[kept] >= max(_LEAST_SHARE * counts.sum(), _LEAST_ROWS) * bool(features)]
-    commonest = common[np.argsort(-counts[common], kind="stable")][:_MOST_INDICATORS]
-    features += [
-        Feature(name, "frequency"),
-        *(Feature(name, "level", names[at]) for at in commonest),
-    ]
-    return Column(name, cells.kind, tuple(names[at] for at in kept)), features
-
-
-def _fill(feature: Feature, column: Column, values: np.ndarray, weights: np.ndarray) -> float:
+def _typical(feature: Feature, values: np.ndarray, weights: np.ndarray) -> float:
     """What stands in for a gap or a new level: the median of a quantity, or else the mean."""
-    values = compute(feature, column, values)
     known = ~np.isnan(values) & (weights > 0)
     values, weights = values[known].astype(float), weights[known]
-    if not known.any() or (feature.kind == "level" and len(column.levels) > _MOST_LEVELS + 1):
+    if feature.kind == "effect":
         return 0.0
     if feature.kind in ("level", "sin", "cos"):
-        return float(np.average(values, weights=weights))
-    equal = np.ptp(weights) == 0
-    return float(
-        np.quantile(values, 0.5, weights=None if equal else weights, method="inverted_cdf")
-    )
+        return np.average(values, weights=weights)
+    unequal = weights if np.ptp(weights) else None
+    return np.quantile(values, 0.5, weights=unequal, method="inverted_cdf")
 
 
-def _targets(target: Target, weights: np.ndarray) -> dict[str, np.ndarray]:
+def _targets(
+    y: Any, classes: int | None, labels: Labels | None, weights: np.ndarray
+) -> dict[str, np.ndarray]:
     """What the effects are on, by name: outputs, or the indicators of the commonest classes."""
-    if target.y is None:
-        return {}
-    if checks.is_traced((target.y, target.weights)):
-        raise TypeError(
-            "y or weights is traced, but a column of many levels is encoded by its mean target. "
-            "Call table.encoder and table.encode outside the transform."
-        )
-    as_targets(target.y, len(weights), target.classes)
-    y = np.asarray(checks.as_array("y", target.y), float)
-    if target.classes is None:
-        outputs = y.reshape(len(y), -1).T[:_MOST_TARGETS]
-        return {"y" if y.ndim == 1 else f"output {at}": each for at, each in enumerate(outputs)}
-    totals = np.bincount(y.astype(int), weights, target.classes)
-    chosen = [1] if target.classes == 2 else np.argsort(-totals, kind="stable")[:_MOST_TARGETS]
-    names = target.labels or [f"class {at}" for at in range(target.classes)]
-    return {names[at]: (y == at).astype(float) for at in sorted(chosen)}
-
-
-def _statistics(
-    columns: dict[str, Column], features: list[Feature], cells: dict[str, Cells], target: Target
-) -> list[Statistic]:
-    """One for each feature that is looked up."""
-    weights = _host_weights(target.weights, len(cells[features[0].column].values))
-    if any(feature.kind == "effect" for feature in features):
-        targets = _targets(target, weights)
-        folds = deal_folds([*targets.values(), *(cells[n].values for n in sorted(cells))], weights)
-    statistics = []
-    for feature in features:
-        if feature.kind not in LOOKED_UP:
-            continue
-        codes = np.nan_to_num(cells[feature.column].values, nan=-1).astype(int)
-        levels = len(columns[feature.column].levels)
-        if feature.kind == "frequency":
-            statistics.append(frequency(codes, levels, weights))
-        else:
-            values = targets.get(str(feature.detail), np.zeros(len(codes)))
-            statistics.append(effect(codes, levels, values, weights, folds))
-    return statistics
-
-
-def _cross_fitted(encoder: Encoder, cells: dict[str, Cells], statistics: list[Statistic]) -> Any:
-    array = assemble(encoder, cells)
-    for at, statistic in zip(encoder.looked_up, statistics, strict=False):
-        if isinstance(array, Inputs):
-            array = array._replace(value=array.value.at[:, at].set(statistic.of_rows))
-        else:
-            array[:, at] = statistic.of_rows
-    return array
-
-
-def _host_weights(weights: Any, rows: int) -> np.ndarray:
-    """Weights of at most one. Traced ones cannot be seen, and count as equal."""
-    if weights is None or checks.is_traced(weights):
-        return np.ones(rows)
-    as_weights(weights, rows)
-    weights = np.asarray(checks.as_array("weights", weights), float)
-    # A power of two keeps whole weights exact.
-    return np.ldexp(weights, -np.frexp(weights.max())[1])
-
-
-def _digest(cells: dict[str, Cells], target: Target) -> str:
-    count = len(next(iter(cells.values())).values)
-    targets = _targets(target, np.ones(count)).values()
-    return f"{hash_rows(cells, *(each.astype(np.float32) for each in targets)).sum():016x}"
+    y = host_targets(y, len(weights), classes)
+    if classes is None:
+        names = labels or (["y"] if y.ndim == 1 else [f"output {at}" for at in range(y.shape[1])])
+        return dict(zip(names, y.reshape(len(y), -1).T[:_MOST_TARGETS], strict=False))
+    totals = np.bincount(y.astype(int), weights, classes)
+    chosen = [1] if classes == 2 else np.argsort(-totals, kind="stable")[:_MOST_TARGETS]
+    return {str(labels[at]) if labels else f"class {at}": 1.0 * (y == at) for at in sorted(chosen)}

@@ -22,6 +22,7 @@ from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero
 from jaxelm.model import Model
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.runtime.stages import compiled, constant, repeat, staged
+from jaxelm.table.naming import by_name
 from jaxelm.training.line_search import backtrack
 from jaxelm.training.objective import shared_rows
 
@@ -48,6 +49,7 @@ class SoftmaxInfo(Outcome):
     steps: Array
 
 
+@by_name
 def fit_softmax(
     basis: Basis,
     x: ArrayLike,

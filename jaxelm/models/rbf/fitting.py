@@ -23,6 +23,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data, as_groups
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
@@ -76,13 +77,13 @@ class _Sizes(NamedTuple):
 
 def fit_rbf(
     key: Array,
-    x: Any,
-    y: Any,
+    x: Table,
+    y: Table,
     *,
     units: int | None = None,
     alpha: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-    groups: Any = None,
+    weights: Numbers | None = None,
+    groups: Numbers | None = None,
     classes: int | None = None,
     optimizer: Optimizer | None = None,
     steps: int | None = None,
@@ -129,7 +130,7 @@ def fit_rbf(
         >>> print(info.ok, je.predict(model, jnp.array([1.0])).round(1))
         True [0.8]
     """
-    x, y, classes, encoder, labels = from_table(x, y, weights, classes)
+    x, y, classes, encoder, labels = from_table(x, y, weights, classes, groups)
     key, data = checks.random_key(key), as_data(x, y, weights, classes)
     fold_rows = None
     if (groups := as_groups(groups, len(data.y))) is not None:

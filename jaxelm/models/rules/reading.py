@@ -97,8 +97,9 @@ def exceptions(model: Model, x: Any, *, info: RuleInfo | None = None) -> Excepti
     if errors and sum(map(len, errors)) != len(model.coef):
         raise ValueError("info has other sizes than model; expected both from one fit_rule call.")
     found = _exceptions(bare, *pad_rows(as_inputs(x), None, COARSE), errors)
-    classes = model.labels or tuple(f"class {label}" for label in range(model.classes or 0))
-    return replace(found, encoder=model.encoder, classes=classes or None)
+    names = model.labels or [f"class {label}" for label in range(model.classes or 0)]
+    classes = tuple(map(str, names)) if model.classes else None
+    return replace(found, encoder=model.encoder, classes=classes)
 
 
 def _check_has_rule(model: Model) -> Model:

@@ -20,6 +20,7 @@ from jaxelm.model import Model, check_model
 from jaxelm.models.svm.dual import margin_offset, own_influence, solve_dual
 from jaxelm.readout.calibration import temperature
 from jaxelm.runtime.stages import compiled, staged
+from jaxelm.table.naming import by_name
 
 # A gap of up to a hundredth of the margin is put down to rounding, whatever the tolerance.
 _LARGEST_ROUNDING = 1e-2
@@ -42,6 +43,7 @@ class SvmInfo(Outcome):
     steps: Array
 
 
+@by_name
 def fit_svm(
     x: Table,
     y: Numbers,
