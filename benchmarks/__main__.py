@@ -4,8 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
+import jax
+
 from benchmarks import footprint, summary
-from benchmarks.timing import in_new_process, run_module
+from benchmarks.timing import in_new_process, processor, run_module
 
 COMPARISONS = ["elm", "online", "training", "selection", "clustering", "interpolation"]
 COMPARISONS += ["against_erbf"]
@@ -23,7 +25,7 @@ def main():
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
     results = [r for name in names if name in COMPARISONS for r in in_new_process(run_module, name)]
-    lines = []
+    lines = [f"JAX {jax.__version__} on {processor()}", ""]
     if results:
         lines += [*summary.tables(results), ""]
         summary.picture(results, options.out / "speed.png")

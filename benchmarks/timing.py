@@ -2,10 +2,14 @@
 
 import importlib
 import multiprocessing
+import os
+import platform
+import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 from threadpoolctl import ThreadpoolController
@@ -39,6 +43,13 @@ class Result:
     @property
     def ratio(self):
         return self.peer_seconds / self.seconds
+
+
+def processor():
+    """The name of the host's processor."""
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return f"{names[0] if names else platform.processor()}, with {os.cpu_count()} cores"
 
 
 def take_turns(*sides, repeats=3):
