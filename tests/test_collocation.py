@@ -226,7 +226,10 @@ def boundary_problem(terms, length, at, values, f=0.0, points=60, basis=None, **
     t = np.linspace(0, length, points)
     columns = [term + 0 * t for term in (*terms, f(t) if callable(f) else f)]
     basis = basis or {"activation": "sin", "scale": 2.0}
-    conditions = [(second_order, t, *columns), (equals, np.float64(at), np.float64(values))]
+    conditions = [
+        (second_order, t, *columns),
+        (equals, np.array(at, float), np.array(values, float)),
+    ]
     model, info = je.collocate(
         je.basis.random(jax.random.key(0), t, 30, **basis), conditions, **options
     )

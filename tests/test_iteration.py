@@ -8,7 +8,10 @@ import pytest
 
 import jaxelm as je
 from jaxelm.linalg import solver
+from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.step4_correct import iteration
+from jaxelm.linalg.step4_correct.iteration import best_compression
+from jaxelm.runtime import placement
 from tests import references
 from tests.references import distance
 
@@ -122,3 +125,18 @@ def test_the_number_of_cores_does_not_change_a_bit(problem, monkeypatch):
         monkeypatch.setattr(os, "cpu_count", lambda cores=cores: cores)
         models.append(je.fit(basis, x, y, alpha=0.1)[0])
     np.testing.assert_array_equal(models[0].coef, models[1].coef)
+
+
+def test_only_large_float32_problems_on_a_cpu_are_sketched(monkeypatch):
+    def compression(rows, units, dtype=np.float32):
+        a = np.broadcast_to(dtype(1), (rows, units))
+        return best_compression(
+            Problem(jax.tree_util.Partial(jax.numpy.asarray), a, a[:, :1], a[:, 0])
+        )
+
+    assert compression(20_000, 512) == compression(200_000, 2048, np.float64) == 1
+    # A sketch must keep several rows for each unit.
+    assert compression(10_000, 4096) == 1
+    assert 1 < compression(50_000, 3000) <= 4 < compression(1_000_000, 3000)
+    monkeypatch.setattr(placement, "_HOST_PLATFORM", None)
+    assert compression(1_000_000, 3000) == 1

@@ -201,8 +201,9 @@ def test_balanced_classes_count_row_weights():
 
 
 def test_class_weights_agree_with_scikit_learn_when_a_class_has_no_rows(rng):
-    y, w = rng.choice([0, 1, 3], 50), rng.uniform(size=50)
-    each = compute_class_weight("balanced", classes=np.array([0, 1, 3]), y=y, sample_weight=w)
+    y, w = rng.choice([0, 1, 3], 50), rng.integers(1, 9, 50) / 8
+    repeated = np.repeat(y, (8 * w).astype(int))
+    each = compute_class_weight("balanced", classes=np.array([0, 1, 3]), y=repeated)
     expected = w * each[np.minimum(y, 2)]
     np.testing.assert_allclose(je.weigh_classes(y, 4, weights=w), expected, rtol=1e-5)
     given = je.weigh_classes(y, 4, class_weights=[0, 1, 2, 3], weights=w)
