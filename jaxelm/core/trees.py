@@ -1,7 +1,8 @@
 """Operations on pytrees."""
 
 import functools
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,17 @@ from jax.typing import DTypeLike
 from jaxelm.core.typing import PyTree
 
 Tree = TypeVar("Tree")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def record(cls: type[Tree]) -> type[Tree]:
+    """Makes a class a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+
+
+def zeros_like(tree: Tree) -> Tree:
+    """`jnp.zeros_like` over a pytree."""
+    return jax.tree.map(jnp.zeros_like, tree)
 
 
 def select(flag: Array, chosen: Tree, otherwise: Tree) -> Tree:
