@@ -19,7 +19,7 @@ from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.core.typing import Table
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.scaling import Scaler, fit_scaler
-from jaxelm.linalg.products import nonzero, safe_sqrt
+from jaxelm.linalg.products import epsilon, identity, nonzero, safe_sqrt, sum_of_squares
 from jaxelm.model import Model, check_model, encoded, map_inputs, predict
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import COARSE, pad_rows
@@ -88,7 +88,7 @@ def predict_interval(
             f"the held-out y has shape {data.y.shape}; expected the shape of the predictions, "
             f"{(len(data.y), *jnp.shape(model.intercept))}."
         )
-    coverage = checks.scalar("coverage", checks.positive("coverage", coverage))
+    coverage = checks.positive_number("coverage", coverage)
     checks.require("coverage", coverage, lambda xp, share: share < 1, "a share below 1, like 0.9")
     fitted = predict(model, data.x)
     if checks.flag("adaptive", adaptive) and len(data.y) >= _LEAST_ROWS:
@@ -118,7 +118,7 @@ def _conformal_quantile(scores: Array, weights: Array, coverage: Array) -> Array
     # The allowance keeps a whole product, such as 0.9 × 10, from being rounded up past itself.
     dtype = float_type(coverage)
     rank = coverage.astype(dtype) * (count + 1).astype(dtype)
-    rank = jnp.ceil(rank * (1 - 2 * jnp.finfo(dtype).eps)).astype(count.dtype)
+    rank = jnp.ceil(rank * (1 - 2 * epsilon(rank))).astype(count.dtype)
     # Such floats are ordered as their bits are, and bisection is many times faster than sorting.
     size = 8 * scores.dtype.itemsize
     bits = lax.bitcast_convert_type(lax.stop_gradient(scores), jnp.dtype(f"int{size}"))
@@ -160,12 +160,10 @@ def _calibrate(choosing: Any, calibrating: Any) -> _Neighbours:
         scaler = fit_scaler(first.x, first.weights)
         shares = _input_shares(scaler(first.x), first.targets, first.weights)
         # The bandwidth shrinks at the usual rate, for the effective number of inputs.
-        bandwidth = 0.7 * weights.sum() ** (-1 / (4 + 1 / nonzero(jnp.square(shares).sum())))
+        bandwidth = 0.7 * weights.sum() ** (-1 / (4 + 1 / nonzero(sum_of_squares(shares))))
         log_widths = lax.stop_gradient(jnp.log(bandwidth) - jnp.log(shares) / 2)[None]
         points, unit = scaler(x), lax.stop_gradient(nonzero(errors.max()))
-        kernel = _kernel(points, points, log_widths, weights) * (
-            1 - jnp.eye(len(points), dtype=unit.dtype)
-        )
+        kernel = _kernel(points, points, log_widths, weights) * (1 - identity(points))
         sums = (kernel * (errors / unit)[None]).sum(axis=1), kernel.sum(axis=1)
         unit = nan_unless(all_finite(sums), unit)
         return _Neighbours(scaler, log_widths, points, errors / unit, weights, *sums, unit)
@@ -176,7 +174,7 @@ def _calibrate(choosing: Any, calibrating: Any) -> _Neighbours:
 def _input_shares(z: Array, errors: Array, weights: Array) -> Array:
     """Each input's share of the metric, from how well it alone foretells the errors."""
     errors = errors / nonzero(errors.max()) + 1e-6
-    others = weights[None] * (1 - jnp.eye(len(z), dtype=z.dtype))
+    others = weights[None] * (1 - identity(z))
 
     def log_likelihood(column: Array) -> Array:
         # Of each error, if it is exponential and its mean is the kernel average of the others.

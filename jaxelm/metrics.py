@@ -16,7 +16,7 @@ from jaxelm.core.data import as_targets
 from jaxelm.core.rounding import warn_if_rounded
 from jaxelm.core.trees import cast, float_type, nan_unless
 from jaxelm.core.typing import Table
-from jaxelm.linalg.products import norm
+from jaxelm.linalg.products import epsilon, norm
 from jaxelm.runtime.padding import COARSE, pad_rows
 from jaxelm.runtime.placement import array_module
 from jaxelm.runtime.stages import compiled
@@ -179,9 +179,7 @@ def _accuracy(pair: tuple[Array, Array], weights: Array | None) -> Array:
 def _log_loss(pair: tuple[Array, Array], weights: Array | None) -> Array:
     probabilities, y = pair
     hits, sound = _hits(probabilities, y)
-    given = jnp.maximum(
-        jnp.where(hits, probabilities, 0).sum(axis=1), jnp.finfo(probabilities.dtype).eps
-    )
+    given = jnp.maximum(jnp.where(hits, probabilities, 0).sum(axis=1), epsilon(probabilities))
     return nan_unless(sound, -(jnp.log(given) * _shares(given, weights)).sum())
 
 

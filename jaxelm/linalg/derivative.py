@@ -14,12 +14,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt
+from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, safe_sqrt
 from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step4_correct.iteration import invert, precondition, residual_moments
-from jaxelm.runtime.chunks import chunk_rows, sum_chunks
+from jaxelm.runtime.chunks import chunk_rows
 
 # The coefficients, and the intercept of the centred problem.
 Unknowns = tuple[Array, Array]
@@ -76,7 +76,7 @@ def whitened_factor(
         white = matmul(root, matrix)
         return matmul(white * weights[None], white.T), matmul(matrix, weights)
 
-    gram, sums = sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width, 512))
+    gram, sums = problem.sum(term, chunk_rows(problem.width, 512))
     drift = intercept * sums / problem.weights.sum()
     gram += matmul(root * diagonal[None], root.T)
     gram -= jnp.outer(matmul(root, drift), matmul(root, sums))
@@ -143,7 +143,7 @@ def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
     coef, inverse = solution.coef, solution.inverse
     if inverse.span is None:
         return inverse(coef), jnp.zeros((), coef.dtype)
-    resolved = solution.residual > 100 * jnp.finfo(coef.dtype).eps * solution.length
+    resolved = solution.residual > 100 * epsilon(coef) * solution.length
     resolved &= (solution.alpha > 0) & (nullity(inverse) == 0)
     gain = jnp.where(resolved, 1 / nonzero(solution.alpha), 0)[None]
     at = coef, jnp.zeros_like(solution.intercept)
@@ -153,7 +153,7 @@ def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
 
 def _gain_beyond_span(solution: Solution) -> Array:
     """`1 / alpha`, or zero where that would magnify rounding too much."""
-    floor = jnp.finfo(solution.coef.dtype).eps ** 0.25 * norm(solution.inverse.scale)
+    floor = epsilon(solution.coef) ** 0.25 * norm(solution.inverse.scale)
     return jnp.where(jnp.sqrt(solution.alpha) > floor, 1 / nonzero(solution.alpha), 0)
 
 

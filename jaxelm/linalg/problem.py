@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxelm.runtime.chunks import sum_chunks
+
 
 class Problem(NamedTuple):
     """Minimise `Σ weights · (expand(rows) @ coef + intercept − targets)²`, plus a penalty.
@@ -40,11 +42,13 @@ class Problem(NamedTuple):
         """The rows beside their targets, to be cut into chunks."""
         return self.rows, self.targets
 
-    def on(self, pairs: tuple[Any, Array], weights: Array) -> "Problem":
-        """The same kind of problem on other rows."""
-        return Problem(self.expand, pairs[0], pairs[1], weights)
+    def sum(self, term: Callable[[Any, Array], Any], size: int, skip: bool = False) -> Any:
+        """The sum of `term(pairs, weights)` over chunks of `size` rows, as in `sum_chunks`."""
+        return sum_chunks(term, self.pairs, self.weights, size, skip)
 
-    def columns(self, pairs: tuple[Any, Array], factors: Array, shift: Array | None) -> Array:
+    def columns(
+        self, pairs: tuple[Any, Array], factors: Array, shift: Array | None = None
+    ) -> Array:
         """A chunk of `[1, [matrix, targets] − shift]`, transposed, each row times its factor."""
         return jnp.concatenate(self.parts(pairs, factors, shift))
 

@@ -88,6 +88,21 @@ def norm(a: Array, axis: int | None = None) -> Array:
     return peak.squeeze(axis) * safe_sqrt(jnp.square(a / peak).sum(axis))
 
 
+def epsilon(array: Any) -> Any:
+    """The machine epsilon of an array's precision."""
+    return jnp.finfo(array.dtype).eps
+
+
+def identity(array: Array) -> Array:
+    """The identity matrix with an array's number of rows, in its precision."""
+    return jnp.eye(len(array), dtype=array.dtype)
+
+
+def sum_of_squares(array: Array, axis: int | None = None) -> Array:
+    """For numbers near one. Where squares could overflow, use `norm`."""
+    return jnp.square(array).sum(axis)
+
+
 def nonzero(scale: Array) -> Array:
     """`scale` with ones in place of zeros, to divide by."""
     return jnp.where(scale == 0, 1, scale)

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.core.trees import cast, select
+from jaxelm.core.trees import cast, select, zeros_like
 from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.linalg.step1_summarise import sketch
-from jaxelm.linalg.step1_summarise.summary import Summary, by_qr, by_span
+from jaxelm.linalg.step1_summarise.moments import Moments
+from jaxelm.linalg.step1_summarise.summary import Summary, by_qr, by_span, exact_summary
 from jaxelm.linalg.step1_summarise.system import prepare
 from jaxelm.linalg.step2_factor.rank import damped, may_be_singular, reveal, with_null_space
 from jaxelm.linalg.step2_factor.triangular import factorise
@@ -99,6 +101,31 @@ def solve_summary(
     return try_first(lambda: stage(rank="assume"), looks_singular, lambda: stage(rank="check"))
 
 
+def solve_moments(
+    moments: Moments, units: int, penalty: Penalty, intercept: bool, folds: int
+) -> Solution:
+    """The ridge solution for a scalar penalty, with derivatives. `folds` is as in `Summary`."""
+    summary, fixed = constant((exact_summary(*moments, folds), penalty))
+    solution = solve_summary(summary, len(moments.shift) - units, fixed, intercept)
+
+    # Centred, the triangle's rows pose the same problem as the data, with no intercept.
+    ones, rest = moments.triangle[:, 0], moments.triangle[:, 1:]
+    offset = matmul(ones, rest) / nonzero(matmul(ones, ones)) if intercept else -moments.shift
+    matrix, targets = jnp.split(rest - jnp.outer(ones, offset), [units], axis=1)
+    problem = Problem(jax.tree_util.Partial(jnp.asarray), matrix, targets, jnp.ones_like(ones))
+    centred = solution._replace(means=zeros_like(solution.means))
+    moving = differentiable(centred, problem, penalty, intercept=False)
+    mean, target_mean = jnp.split(moments.shift + offset, [units])
+    return moving._replace(intercept=target_mean - matmul(mean, moving.coef), means=solution.means)
+
+
+def triangular_summary(
+    problem: Problem, intercept: bool, penalty: Penalty | None = None
+) -> Summary:
+    """A summary that is all triangle. Without a `penalty`, it stays in the matrix's own columns."""
+    return summarise(problem, choose_route(problem, "whole", penalty), intercept)
+
+
 def for_each_output(solver: Callable[[Penalty], Solution], penalty: Penalty) -> Solution:
     """`solver(penalty)`; or if each output has its own, a sweep, which shares the pass."""
     if penalty.alpha is None or penalty.alpha.ndim == 0:
@@ -127,7 +154,7 @@ def _padded(problem: Problem, route: str) -> Problem:
     growth = {"span": FINE, "qr": DOUBLING, "squared": DOUBLING}.get(route, COARSE)
     most = problem.units if route == "span" else None
     pairs, weights = pad_rows(problem.pairs, problem.weights, growth, most)
-    return problem.on(pairs, weights)
+    return Problem(problem.expand, *pairs, weights)
 
 
 @staged("intercept", "compression")
@@ -166,7 +193,7 @@ def _solve(problem: Problem, penalty: Penalty, intercept: bool, route: str, svd:
     if route in ("qr", "squared") and problem.targets.itemsize == 8:
         solution = refine(solution, problem, penalty)
     if route == "sketch":
-        solution = _improve(problem, penalty, summary, solution, solve_from)
+        solution = _improve(problem, summary, _with_room_for_rank(solution, penalty), solve_from)
     squared = route not in ("span", "qr", "whole")
     return when_traced(lambda: differentiable(solution, *given, intercept, squared), solution)
 
@@ -178,9 +205,7 @@ def _solve_for_each_output(
     return for_each_output(lambda one: _solve(problem, one, intercept, route, svd), penalty)
 
 
-def _improve(
-    problem: Problem, penalty: Penalty, summary: Summary, first: Solution, solve_from: Any
-) -> Solution:
+def _improve(problem: Problem, summary: Summary, first: Solution, solve_from: Any) -> Solution:
     """More passes, each preconditioned by the last, for as long as the error estimate asks."""
 
     def again(state: tuple[Summary, Solution]) -> tuple[Summary, Solution]:
@@ -188,10 +213,10 @@ def _improve(
         return better, solve_from(better)
 
     def improved() -> Solution:
-        state = sketch.completed(summary), _with_room_for_rank(first, penalty)
+        state = sketch.completed(summary), first
         return repeat(again, state, lambda state: state[1].improvable, _MOST_PASSES)[1]
 
-    return when(first.improvable, improved, _with_room_for_rank(first, penalty))
+    return when(first.improvable, improved, first)
 
 
 def _with_room_for_rank(solution: Solution, penalty: Penalty) -> Solution:

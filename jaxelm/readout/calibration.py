@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.linalg.products import nonzero
+from jaxelm.linalg.products import epsilon, nonzero
 from jaxelm.runtime.stages import compiled
 
 _MOST_STEPS = 40
@@ -74,7 +74,7 @@ def temperature(
         steps, now, before = state
         return (steps < _MOST_STEPS) & (jnp.abs(now - before) > settled * now)
 
-    settled, start = jnp.finfo(scores.dtype).eps ** 0.5, jnp.asarray(4, scores.dtype)
+    settled, start = epsilon(scores) ** 0.5, jnp.asarray(4, scores.dtype)
     _, sharpness, _ = lax.while_loop(moving, advance, (0, start, 0 * start))
     # A last Newton step of length zero carries the implicit derivative.
     inside = (sharpness > _FLATTEST) & (sharpness < _SHARPEST)

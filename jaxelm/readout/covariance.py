@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.linalg.products import matmul, norm, thin_matmul
+from jaxelm.core.trees import zeros_like
+from jaxelm.linalg.products import epsilon, identity, matmul, norm, sum_of_squares, thin_matmul
 from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.solution import Solution
 from jaxelm.runtime.stages import when
@@ -46,7 +47,7 @@ class Covariance(NamedTuple):
 
         def from_prior() -> Array:
             unseen = norm(centred - matmul(self.seen, matmul(self.seen.T, centred)), axis=0)
-            rounding = 100 * jnp.finfo(mean.dtype).eps * (norm(values, 0) + norm(mean))
+            rounding = 100 * epsilon(mean) * (norm(values, 0) + norm(mean))
             return jnp.where(unseen > rounding, unseen * self.prior, 0)
 
         rest = when(self.prior != 0, from_prior, jnp.zeros_like(values[0]))
@@ -56,7 +57,7 @@ class Covariance(NamedTuple):
 def covariance(solution: Solution, even_penalty: bool) -> Covariance:
     """From a solution's triangular factor."""
     inverse, units, alpha = solution.inverse, len(solution.coef), lax.stop_gradient(solution.alpha)
-    eye = jnp.eye(len(inverse.scale), dtype=alpha.dtype)
+    eye = identity(inverse.scale)
     root, seen, span = inverse.root(), inverse.outward(eye), inverse.span
     partial: Any = nullity(inverse) > 0
     gain = jnp.where(even_penalty, lax.rsqrt(alpha), jnp.inf)
@@ -65,13 +66,13 @@ def covariance(solution: Solution, even_penalty: bool) -> Covariance:
         if units <= MOST_DENSE_UNITS:
             # Outside the span the prior holds, unless it is so flat that it magnifies rounding.
             size = norm(inverse.scale) / jnp.sqrt(solution.total) + norm(solution.means[0])
-            sound = 100 * jnp.finfo(eye.dtype).eps * size * gain < 1
-            outside = jnp.eye(units, dtype=eye.dtype) - matmul(span, span.T)
+            sound = 100 * epsilon(eye) * size * gain < 1
+            outside = identity(span) - matmul(span, span.T)
             root = matmul(span, root) + jnp.where(sound, gain, 0) * outside
             seen = matmul(seen, span.T) + jnp.where(sound, outside, 0)
         partial |= ~sound
     parts = Running(*solution[:2], solution.means[0], alpha, root)
-    return Covariance(root, seen, jnp.where(partial, gain, 0), jax.tree.map(jnp.zeros_like, parts))
+    return Covariance(root, seen, jnp.where(partial, gain, 0), zeros_like(parts))
 
 
 def absorb(
@@ -87,7 +88,7 @@ def absorb(
     precision = weight / (1 + weight * now.level**2)
     # XLA's plain product with a vector is several times slower than these two forms.
     white = (now.root * centred[None]).sum(axis=1)
-    share, excess = precision * now.level**2, 1 + precision * jnp.square(white).sum()
+    share, excess = precision * now.level**2, 1 + precision * sum_of_squares(white)
     gain = thin_matmul(white[None], now.root)[0] * (precision / excess)
     change = Running(
         coef=gain[:, None] * error[None],

@@ -11,7 +11,7 @@ from jaxelm.basis.base import Basis, count_units, evaluate
 from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data, as_groups
-from jaxelm.core.trees import float_type
+from jaxelm.core.trees import cast, float_type
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import METHODS, solve
@@ -98,16 +98,18 @@ def check_fit(
     alpha: Any,
     penalty_weights: Any,
     max_bytes: int,
+    per_output: bool = True,
     square: bool = False,
     folds: int = 0,
 ) -> tuple[Basis, Penalty]:
     """Checks a basis, a penalty and the memory that they need.
 
-    `square` rules out a wide solve, and `folds` counts the summaries of a cross-validation.
+    `per_output` allows one penalty for each output, `square` rules out a wide solve, and `folds`
+    counts the summaries of a cross-validation.
     """
     basis = captured(basis, data.x)
     units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
-    penalty = check_penalty(alpha, penalty_weights, units, data.output_shape)
+    penalty = check_penalty(alpha, penalty_weights, units, data.output_shape if per_output else ())
     warn_if_detail_is_lost(basis, data.x)
     side = units + max(data.output_shape, default=1)
     needed = (16 + 4 * folds) * side**2 * dtype.itemsize if folds else 0
@@ -147,6 +149,12 @@ def _fit_readout(
         penalty = penalty._replace(alpha=choose_by_folds(padded, penalty, members, intercept))
     solution = solve(as_problem(basis, rows), penalty, intercept, method)
     return as_model(basis, solution, penalty, rows.valid, rows, data)
+
+
+def set_up(basis: Basis, data: Data, penalty: Penalty) -> tuple[Rows, Problem, Penalty]:
+    """The rows, their problem and the penalty, all in the working precision. For compiled code."""
+    rows = data.rows(dtype := float_type(basis, data.numbers))
+    return rows, as_problem(basis, rows), cast(penalty, dtype)
 
 
 def as_problem(basis: Basis, rows: Rows) -> Problem:

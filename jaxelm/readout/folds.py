@@ -1,7 +1,6 @@
 """Cross-validation of many penalties."""
 
 import functools
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxelm.basis.base import Basis
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data, as_groups
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.trees import nan_unless, record, zeros_like
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.problem import Problem
@@ -19,17 +18,16 @@ from jaxelm.linalg.products import nonzero
 from jaxelm.linalg.solver import solve
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.linalg.step4_correct.iteration import residual_moments
-from jaxelm.readout.fitting import as_problem, check_fit
+from jaxelm.readout.fitting import check_fit, set_up
 from jaxelm.readout.held_out import deal_folds, fold_weights, score_folds, take_fold
 from jaxelm.readout.least_squares import valid_penalty
-from jaxelm.readout.selection import argmin_valid, check_alphas
+from jaxelm.readout.selection import Candidates, check_alphas
 from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class FoldInfo(Outcome):
+@record
+class FoldInfo(Outcome, Candidates):
     """What cross-validation reports, for each penalty.
 
     Attributes:
@@ -42,11 +40,6 @@ class FoldInfo(Outcome):
     mse: Array
     by_fold: Array
     score: Array
-
-    @property
-    def best(self) -> Array:
-        """The index of the least `mse` among the penalties that are `ok`; 0 if none is."""
-        return argmin_valid(self.score, self.ok)
 
 
 @by_name
@@ -106,10 +99,9 @@ def cross_validate(
 def _cross_validate(
     basis: Basis, data: Data, penalty: Penalty, members: Array, intercept: bool
 ) -> FoldInfo:
-    dtype = float_type(basis, data.numbers)
-    rows, penalty = data.rows(dtype), cast(penalty, dtype)
-    problem, deviation = as_problem(basis, rows), lax.stop_gradient(rows.target_moments()[1].max())
-    shares = fold_weights(problem, members) / rows.weights.sum()
+    rows, problem, penalty = set_up(basis, data, penalty)
+    deviation = lax.stop_gradient(rows.target_moments()[1].max())
+    shares = fold_weights(problem, members).sum(axis=1) / rows.weights.sum()
     valid = rows.valid & (jnp.count_nonzero(shares) > 1)
     valid &= jax.vmap(lambda alpha: valid_penalty(Penalty(alpha, penalty.weights)))(penalty.alpha)
     fixed = lax.stop_gradient((problem, penalty))
@@ -132,7 +124,7 @@ def _by_refits(
     def part(members: Array, alpha: Array) -> Array:
         others = problem.weights.at[members].set(0, mode="drop", wrap_negative_indices=False)
         solution = solve(problem._replace(weights=others), penalty._replace(alpha=alpha), intercept)
-        origin = jax.tree.map(jnp.zeros_like, solution.means)
+        origin = zeros_like(solution.means)
         squares = residual_moments(
             take_fold(problem, members), origin, solution[:2], unit=deviation
         )[3]

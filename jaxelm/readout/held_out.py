@@ -11,15 +11,15 @@ from jaxelm.core.data import Rows
 from jaxelm.core.status import Status
 from jaxelm.core.trees import cast, nan_unless
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, norm
+from jaxelm.linalg.products import matmul, norm, sum_of_squares
 from jaxelm.linalg.solver import solve_summary
-from jaxelm.linalg.step1_summarise.moments import Moments
+from jaxelm.linalg.step1_summarise.moments import Moments, moments_of
 from jaxelm.linalg.step1_summarise.summary import exact_summary
 from jaxelm.linalg.step1_summarise.system import prepare
 from jaxelm.linalg.step3_solve.penalty import decades
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step3_solve.spectrum import decompose
-from jaxelm.runtime.chunks import chunk_rows, fold_chunks, take_rows
+from jaxelm.runtime.chunks import chunk_rows, take_rows
 from jaxelm.runtime.padding import padded_count
 from jaxelm.runtime.stages import compiled
 
@@ -58,19 +58,20 @@ def choose_by_folds(problem: Problem, penalty: Penalty, members: Array, intercep
     ok = (statuses == Status.OK.value).all(axis=0)
     # The least penalty that the folds can resolve may be too small for all rows together.
     best = jnp.where(ok & jnp.roll(ok, -1), parts.sum(axis=0), jnp.inf).argmin()
-    return nan_unless(jnp.count_nonzero(fold_weights(problem, members)) > 1, alphas[best])
+    return nan_unless(
+        jnp.count_nonzero(fold_weights(problem, members).any(axis=1)) > 1, alphas[best]
+    )
 
 
 def fold_weights(problem: Problem, members: Array) -> Array:
-    """The total weight of each fold."""
-    return jnp.where(members >= 0, problem.weights[members], 0).sum(axis=1)
+    """The weights of the rows of one fold or of several, with zeros for their padding."""
+    return jnp.where(members >= 0, problem.weights[members], 0)
 
 
 def take_fold(problem: Problem, members: Array) -> Problem:
     """The problem of one fold's rows."""
-    rows, targets = take_rows(problem.pairs, jnp.maximum(members, 0))
-    weights = jnp.where(members >= 0, problem.weights[members], 0)
-    return problem.on((rows, targets), weights)
+    pairs = take_rows(problem.pairs, jnp.maximum(members, 0))
+    return Problem(problem.expand, *pairs, fold_weights(problem, members))
 
 
 def score_folds(
@@ -85,13 +86,8 @@ def score_folds(
     root = deviation.reshape(1, -1) * jnp.sqrt(problem.weights.sum())
     size = chunk_rows(problem.width, least=4 * problem.width)
 
-    def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
-        ones = jnp.ones_like(weights)
-        return moments.absorb(problem.columns(pairs, ones, None)[1:], weights, ones)
-
     def forward(before: Moments, members: Array) -> tuple[Moments, tuple[Moments, Moments]]:
-        fold = take_fold(problem, members)
-        own = fold_chunks(absorb, empty, fold.pairs, fold.weights, size, Moments.join)
+        own = moments_of(take_fold(problem, members), size)
         return before.join(own), (before, own)
 
     def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
@@ -102,7 +98,7 @@ def score_folds(
 
         def score(solution: Solution) -> tuple[Array, Array]:
             errors = (matmul(matrix, solution.coef) - targets) / root
-            return jnp.square(errors).sum(axis=0).mean(), solution.status(jnp.bool_(True))
+            return sum_of_squares(errors, axis=0).mean(), solution.status()
 
         def by_factor(alpha: Array) -> tuple[Array, Array]:
             return score(solve_summary(summary, outputs, penalty._replace(alpha=alpha), intercept))

@@ -1,6 +1,5 @@
 """Ridge regression on a given matrix, and what every closed-form fit shares."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_targets, as_weights
 from jaxelm.core.rounding import warn_if_rounded
 from jaxelm.core.status import Outcome
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
 from jaxelm.core.typing import Numbers
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import METHODS, solve, working_bytes
@@ -22,8 +21,7 @@ from jaxelm.runtime.stages import compiled, staged
 _TARGET_COPIES = 7
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class FitInfo(Outcome):
     """What a closed-form fit reports.
 

@@ -15,14 +15,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
+from jaxelm.core.trees import select
 from jaxelm.linalg.derivative import derived_as, no_derivative
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.products import epsilon, identity, matmul, nonzero, norm
 from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Solution
 from jaxelm.linalg.step3_solve.spectrum import Diagonal, Spectrum
-from jaxelm.runtime.chunks import chunk_rows, sum_chunks
+from jaxelm.runtime.chunks import chunk_rows
 
 
 class _Sums(NamedTuple):
@@ -105,7 +106,7 @@ def _all_at_once(
     """One pass over the rows. In the spectrum's coordinates each penalty is a diagonal filter."""
     system, (rank, outputs) = spectrum.system, spectrum.targets.shape
     length = system.scale[rank:]
-    values, eps = nonzero(spectrum.values), jnp.finfo(alphas.dtype).eps
+    values, eps = nonzero(spectrum.values), epsilon(alphas)
     projection = jnp.where(spectrum.resolved[:, None], spectrum.targets, 0)
     projection -= matmul(spectrum.overlap, projection)
 
@@ -145,34 +146,27 @@ def _all_at_once(
             weights, residuals, lever[:, None] * residual_error[None], gaps, gap_error
         )
 
-    sums = sum_chunks(term, problem.pairs, problem.weights, size)
-    return sums.finish(length)
+    return problem.sum(term, size).finish(length)
 
 
 def _one_by_one(
     intercept: bool, problem: Problem, alphas: Array, spectrum: Spectrum, one: Array
 ) -> Array:
     """The same errors by a formula that stays true, and well conditioned, as the problem moves."""
-    error = jax.checkpoint(lambda alpha: _error(intercept, problem, spectrum, alpha))
+    system = spectrum.system
+
+    @jax.checkpoint
+    def error(alpha: Array) -> Array:
+        fixed = lax.stop_gradient(alpha)
+        interpolates = _interpolates(spectrum, fixed)
+        gains = jnp.where(interpolates & ~spectrum.resolved, 0, spectrum.gains(fixed))
+        whitener = system.in_columns(spectrum.right) * gains[None]
+        length, held = system.scale[system.units :], _held_back(spectrum, fixed)
+        return _textbook(
+            intercept, problem, alpha, whitener, system.means, length, interpolates, held
+        )
+
     return one * lax.map(error, alphas)
-
-
-def _error(intercept: bool, problem: Problem, spectrum: Spectrum, alpha: Array) -> Array:
-    fixed, system = lax.stop_gradient(alpha), spectrum.system
-    interpolates = _interpolates(spectrum, fixed)
-    gains = jnp.where(interpolates & ~spectrum.resolved, 0, spectrum.gains(fixed))
-    level = intercept / jnp.sqrt(system.total)
-
-    def mixing(gram: Array) -> tuple[Array, Array]:
-        gram += jnp.diag(jnp.append(level, gains) == 0)
-        penalty, eye = jnp.pad(gains, (1, 0)), jnp.eye(len(gram), dtype=gram.dtype)
-        inverse = _solve(gram + jnp.diag(alpha * penalty * penalty), eye)
-        held = jnp.square(penalty / nonzero(penalty.max()))[:, None] * inverse
-        mix = _solve(jnp.where(interpolates, gram, eye), jnp.where(interpolates, held, -inverse))
-        return mix, 1 - interpolates.astype(gram.dtype)
-
-    whitener = system.in_columns(spectrum.right) * gains[None]
-    return _textbook(problem, whitener, level, system.means, system.scale[system.units :], mixing)
 
 
 def of_solution(
@@ -181,30 +175,35 @@ def of_solution(
     """The error of one solution with any `diagonal` penalty, and whether it is accurate."""
     fixed, solution = lax.stop_gradient((problem, solution))
     errors, accurate = over_prefixes(fixed, solution, intercept)
-    formula = functools.partial(_error_of_solution, intercept)
-    return derived_as(formula, errors[-1], (problem, diagonal), (solution,)), accurate[-1]
-
-
-def _error_of_solution(
-    intercept: bool, problem: Problem, diagonal: Array, solution: Solution
-) -> Array:
-    whitener = solution.inverse.root().T
-
-    def mixing(gram: Array) -> tuple[Array, float]:
-        gram += jnp.pad(matmul(whitener.T * diagonal[None], whitener), (1, 0))
-        return -_solve(gram.at[0, 0].add(1 - intercept), jnp.eye(len(gram), dtype=gram.dtype)), 1.0
-
-    level = intercept / jnp.sqrt(solution.total)
-    return _textbook(problem, whitener, level, solution.means, solution.length, mixing)
+    formula = functools.partial(_textbook, intercept)
+    constants = (
+        solution.inverse.root().T,
+        solution.means,
+        solution.length,
+        False,
+        0 * solution.inverse.scale,
+    )
+    return derived_as(formula, errors[-1], (problem, diagonal), constants), accurate[-1]
 
 
 def _textbook(
-    problem: Problem, whitener: Array, level: Array, means: Any, length: Array, mixing: Any
+    intercept: bool,
+    problem: Problem,
+    diagonal: Array,
+    whitener: Array,
+    means: tuple[Array, Array],
+    length: Array,
+    interpolates: Array,
+    held: Array,
 ) -> Array:
-    """The textbook formula, in fixed coordinates that make the system nearly the identity.
+    """The textbook formula, in fixed coordinates `Z` that make the system nearly the identity.
 
-    `mixing(gram)` gives `M` and `c`: one less the hat matrix is a multiple of `c + Z M Zᵀ`.
+    With `G = ZᵀZ` and the penalty `P`, one less the hat matrix is `I − Z (G + P)⁻¹ Zᵀ`. Where the
+    model `interpolates`, that is `Z G⁻¹ P (G + P)⁻¹ Zᵀ`, and `held` is `P`'s diagonal up to a
+    factor, which cancels.
     """
+    total = problem.weights.sum()
+    level = intercept * lax.rsqrt(lax.stop_gradient(total))
     size = chunk_rows(problem.width, least=512)
 
     def white(pairs: Any) -> tuple[Array, Array]:
@@ -216,9 +215,15 @@ def _textbook(
         columns, targets = white(pairs)
         return [matmul(columns.T, weights[:, None] * part) for part in (columns, targets)]
 
-    gram, projection = sum_chunks(moments, problem.pairs, problem.weights, size)
-    mix, base = mixing(gram)
-    coef = matmul(mix, projection)
+    gram, projection = problem.sum(moments, size)
+    # A coordinate that is not in use gets a one on the diagonal, which changes nothing else.
+    gram += jnp.diag(~jnp.append(intercept, whitener.any(axis=0))).astype(gram.dtype)
+    penalty = jnp.pad(matmul(whitener.T * diagonal.reshape(1, -1), whitener), (1, 0))
+    eye = identity(gram)
+    inverse = _solve(gram + penalty, eye)
+    held_back = jnp.pad(held, (1, 0))[:, None] * inverse
+    mix = _solve(*select(interpolates, (gram, held_back), (eye, -inverse)))
+    coef, base = matmul(mix, projection), jnp.where(interpolates, 0, 1)
 
     def squares(pairs: Any, weights: Array) -> Array:
         columns, targets = white(pairs)
@@ -226,8 +231,7 @@ def _textbook(
         errors = (base * targets + matmul(columns, coef)) / nonzero(gaps)[:, None]
         return (weights[:, None] * errors * errors).sum(axis=0)
 
-    total = problem.weights.sum()
-    mean = sum_chunks(squares, problem.pairs, problem.weights, size).mean()
+    mean = problem.sum(squares, size).mean()
     return mean * (lax.stop_gradient(total) / total)
 
 
@@ -242,7 +246,7 @@ def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tupl
     fitted values are running sums over the whitened columns.
     """
     inverse, length = solution.inverse, solution.length
-    units, eps = problem.units, jnp.finfo(length.dtype).eps
+    units, eps = problem.units, epsilon(length)
     size = chunk_rows(problem.width * len(length), least=256)
 
     def whitened(pairs: Any, weights: Array) -> tuple[Array, Array]:
@@ -254,7 +258,7 @@ def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tupl
         white, targets = whitened(pairs, weights)
         return matmul(targets.T, white)
 
-    projection = sum_chunks(project, problem.pairs, problem.weights, size)
+    projection = problem.sum(project, size)
     reach = jnp.hypot(inverse.scale, jnp.sqrt(solution.total) * solution.means[0])
     rounding = eps * norm(inverse.half(jnp.diag(reach)), axis=1)
     entry_error = rounding / jnp.sqrt(jnp.arange(1, units + 1, dtype=length.dtype))
@@ -270,8 +274,7 @@ def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tupl
         error = jnp.sqrt(levers)[:, None] * residual_error[None] + gap_error[:, None]
         return _leave_out(weights, residuals, error, 1 - levers, gap_error)
 
-    sums = sum_chunks(term, problem.pairs, problem.weights, size)
-    errors, accurate = sums.finish(length)
+    errors, accurate = problem.sum(term, size).finish(length)
     # Pinning a null space mixes the columns, after which no block is the factor of a prefix.
     regular = nullity(inverse) == 0
     return errors, accurate & regular & (lax.cummax(rounding) < 0.05)

@@ -1,9 +1,7 @@
 """How many units are needed, and which."""
 
-from dataclasses import dataclass
-from typing import Any
+import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,31 +10,30 @@ from jaxelm.basis.base import Basis, count_units
 from jaxelm.basis.combined import Concat, parts_of
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
-from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.status import Outcome, Status, first_failure
+from jaxelm.core.trees import nan_unless, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import no_derivative
-from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm
-from jaxelm.linalg.solver import choose_route, solve_summary, summarise
-from jaxelm.linalg.step1_summarise.summary import Summary
+from jaxelm.linalg.products import epsilon, matmul, nonzero, norm
+from jaxelm.linalg.solver import solve_summary, triangular_summary
 from jaxelm.linalg.step1_summarise.system import System, prepare
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.readout.fitting import as_problem, check_fit, fit_readout
-from jaxelm.readout.least_squares import FitInfo, check_penalty, valid_penalty
+from jaxelm.readout.fitting import check_fit, fit_readout, set_up
+from jaxelm.readout.least_squares import FitInfo, valid_penalty
 from jaxelm.readout.leave_one_out import over_prefixes
-from jaxelm.readout.selection import argmin_valid, in_target_units
+from jaxelm.readout.selection import Candidates, in_target_units
 from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
 
 # A column that keeps less than this many roundings of its length adds nothing new.
 _DEPENDENT = 100
+# The factor is units × units even where the rows are few.
+_check = functools.partial(check_fit, per_output=False, square=True)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class PrefixInfo(Outcome):
+@record
+class PrefixInfo(Outcome, Candidates):
     """What `score_prefixes` reports. Entry `i` is for the first `i + 1` units.
 
     Attributes:
@@ -49,11 +46,6 @@ class PrefixInfo(Outcome):
     alpha: Array
     loo: Array
     score: Array
-
-    @property
-    def best(self) -> Array:
-        """The index of the least `loo` among the prefixes that are `ok`; 0 if none is."""
-        return argmin_valid(self.score, self.ok)
 
 
 @by_name
@@ -156,33 +148,21 @@ def prune(
     return fit_readout(smaller, data, penalty.alpha, intercept=intercept, penalty_weights=kept)
 
 
-def _check(
-    basis: Basis, data: Data, alpha: Any, penalty_weights: Any, max_bytes: int
-) -> tuple[Basis, Penalty]:
-    # The factor is units × units even where the rows are few.
-    alpha = check_penalty(alpha, None, 0, ()).alpha
-    return check_fit(basis, data, alpha, penalty_weights, max_bytes, square=True)
-
-
-def _summarise(problem: Problem, intercept: bool) -> Summary:
-    """A summary that is all triangle, in the basis's own columns even if the rows are few."""
-    return summarise(problem, choose_route(problem, "whole"), intercept)
-
-
 @compiled("intercept")
 def _score_prefixes(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> PrefixInfo:
-    dtype = float_type(basis, data.numbers)
-    rows = data.rows(dtype)
-    inputs = as_problem(basis, rows), cast(penalty, dtype)
+    rows, *inputs = set_up(basis, data, penalty)
     problem, penalty = lax.stop_gradient(inputs)
     solution = solve_summary(
-        _summarise(problem, intercept), rows.targets.shape[1], penalty, intercept
+        triangular_summary(problem, intercept), rows.targets.shape[1], penalty, intercept
     )
     score, accurate = over_prefixes(problem, solution, intercept)
     loo = in_target_units(score, solution)
     valid = rows.valid & valid_penalty(penalty)
-    failure = first_failure((valid, Status.BAD_INPUT), (solution.finite, Status.NOT_FINITE))
-    status = combine(failure, first_failure((accurate & jnp.isfinite(loo), Status.INACCURATE)))
+    status = first_failure(
+        (valid, Status.BAD_INPUT),
+        (solution.finite, Status.NOT_FINITE),
+        (accurate & jnp.isfinite(loo), Status.INACCURATE),
+    )
     return PrefixInfo(
         status, solution.alpha, *no_derivative(nan_unless(valid, (loo, score)), inputs)
     )
@@ -193,9 +173,13 @@ def _prune(
     basis: Basis, data: Data, penalty: Penalty, index: int, units: int, intercept: bool
 ) -> tuple[Basis, Array | None]:
     """The smaller basis, and its units' penalty weights."""
-    dtype, parts = float_type(basis, data.numbers), list(parts_of(basis))
-    problem, fixed = lax.stop_gradient((as_problem(basis, data.rows(dtype)), cast(penalty, dtype)))
-    summary, outputs, alpha = _summarise(problem, intercept), problem.targets.shape[1], fixed.alpha
+    parts = list(parts_of(basis))
+    problem, fixed = lax.stop_gradient(set_up(basis, data, penalty)[1:])
+    summary, outputs, alpha = (
+        triangular_summary(problem, intercept),
+        problem.targets.shape[1],
+        fixed.alpha,
+    )
     if alpha is None:
         alpha = solve_summary(summary, outputs, fixed, intercept).alpha
     sizes = [count_units(part, data.x) for part in parts]
@@ -216,10 +200,10 @@ def _select_forward(system: System, diagonal: Array, count: int, forced: Array) 
     This is regularised orthogonal least squares (Chen, Chng and Alkadhimi, 1996). Columns marked
     as `forced` come first. Every output counts alike, whatever its units.
     """
-    units, dtype = system.units, system.rows.dtype
+    units = system.units
     roots = jnp.sqrt(diagonal) / system.scale[:units]
-    penalty = roots[:, None] * jnp.eye(units, len(system.scale), dtype=dtype)
-    floor = _DEPENDENT * jnp.finfo(dtype).eps * system.size
+    penalty = roots[:, None] * jnp.eye(units, len(system.scale), dtype=roots.dtype)
+    floor = _DEPENDENT * epsilon(system.size) * system.size
 
     def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         rows, taken = state

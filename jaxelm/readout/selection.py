@@ -1,7 +1,6 @@
 """The models and leave-one-out errors of many penalties, from one factorisation."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,24 +11,32 @@ from jaxelm.basis.base import Basis, count_units
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.trees import float_type, nan_unless, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.solver import choose_route, solve, summarise
+from jaxelm.linalg.solver import solve, triangular_summary
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step3_solve.spectrum import decompose
 from jaxelm.model import Model
-from jaxelm.readout.fitting import as_model, as_problem, check_fit
+from jaxelm.readout.fitting import as_model, check_fit, set_up
 from jaxelm.readout.least_squares import FitInfo
 from jaxelm.readout.leave_one_out import of_solution, over_penalties
 from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class PathInfo(FitInfo):
+class Candidates:
+    """What the reports on several candidate models share. Each has a `score` and is `ok` or not."""
+
+    @property
+    def best(self: Any) -> Array:
+        """The index of the least error among the candidates that are `ok`; 0 if none is."""
+        return jnp.where(self.ok, self.score, jnp.inf).argmin(axis=-1)
+
+
+@record
+class PathInfo(FitInfo, Candidates):
     """A `FitInfo` with one entry for each penalty.
 
     Attributes:
@@ -41,11 +48,6 @@ class PathInfo(FitInfo):
 
     loo: Array
     score: Array
-
-    @property
-    def best(self) -> Array:
-        """The index of the least `loo` among the members that are `ok`; 0 if none is."""
-        return argmin_valid(self.score, self.ok)
 
 
 @by_name
@@ -115,11 +117,6 @@ def check_alphas(alphas: Any) -> Any:
     return alphas
 
 
-def argmin_valid(scores: Array, ok: Array) -> Array:
-    """The index of the least error that can be trusted, along the last axis."""
-    return jnp.where(ok, scores, jnp.inf).argmin(axis=-1)
-
-
 def in_target_units(score: Array, solution: Solution) -> Array:
     """The mean squared error of a score relative to the largest target's variance."""
     deviation = solution.length.max() / jnp.sqrt(solution.total)
@@ -128,9 +125,8 @@ def in_target_units(score: Array, solution: Solution) -> Array:
 
 @compiled("intercept")
 def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[Model, PathInfo]:
-    dtype = float_type(basis, data.numbers)
-    rows, (alphas, factors) = data.rows(dtype), cast(penalty[:2], dtype)
-    problem = as_problem(basis, rows)
+    rows, problem, penalty = set_up(basis, data, penalty)
+    alphas, factors = penalty[:2]
 
     def report(solution: Solution, score: Array, accurate: Array) -> tuple[Model, PathInfo]:
         penalty, loo = Penalty(solution.alpha, factors), in_target_units(score, solution)
@@ -153,8 +149,7 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
     if factors is not None:
         # No one set of directions makes every such penalty diagonal, if some weight is zero.
         return jax.vmap(by_factor)(alphas)
-    route = choose_route(problem, "whole", penalty)
-    summary = summarise(lax.stop_gradient(problem), route, intercept)
+    summary = triangular_summary(lax.stop_gradient(problem), intercept, penalty)
     spectrum = decompose(summary, rows.targets.shape[1], intercept)
     return jax.vmap(by_spectrum)(alphas, *over_penalties(problem, alphas, spectrum, intercept))
 

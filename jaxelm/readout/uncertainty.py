@@ -1,7 +1,7 @@
 """The readout as Bayesian linear regression, and its predictive standard deviation."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,26 +13,25 @@ from jaxelm.basis.base import Basis, count_units, evaluate
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data, as_inputs, as_weights
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import derived_as, no_derivative, whitened_factor
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import epsilon, matmul
 from jaxelm.linalg.solver import solve
 from jaxelm.linalg.step2_factor.triangular import nullity
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, encoded, encoded_for_training
 from jaxelm.readout.covariance import MOST_DENSE_UNITS, Covariance, Running, absorb, covariance
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
-from jaxelm.readout.least_squares import FitInfo, check_penalty
+from jaxelm.readout.least_squares import FitInfo
 from jaxelm.runtime.chunks import chunk_rows
 from jaxelm.runtime.padding import COARSE, map_rows
 from jaxelm.runtime.stages import compiled, staged, when_traced
 from jaxelm.table.naming import by_name
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Posterior:
     """A closed-form model, with what `predict_std` needs of its training rows.
 
@@ -97,16 +96,11 @@ def fit_posterior(
         >>> print(info.ok, f"{je.predict(posterior.model, [0.5])[0]:.1f}")
         True 1.0
     """
-    encoder = None
-    if isinstance(basis, Model):
-        _, x, y = encoded_for_training(basis, x, y, weights)
-        encoder, basis = basis.encoder, basis.basis
+    basis = basis.basis if isinstance(basis, Model) else basis
     data = as_data(x, y, weights)
-    alpha = check_penalty(alpha, None, 0, ()).alpha
-    basis, penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes)
+    basis, penalty = check_fit(basis, data, alpha, penalty_weights, max_bytes, per_output=False)
     penalty = assume_noise(penalty, noise, data.output_shape)
-    posterior, info = _fit_posterior(basis, data, penalty, checks.flag("intercept", intercept))
-    return replace(posterior, model=replace(posterior.model, encoder=encoder)), info
+    return _fit_posterior(basis, data, penalty, checks.flag("intercept", intercept))
 
 
 def predict_std(
@@ -272,7 +266,7 @@ def as_posterior(
 
     Derivatives come from its `source`, if that is a `Problem`. In any other source they are NaN.
     """
-    penalty = cast(penalty, dtype := solution.length.dtype)
+    penalty = cast(penalty, solution.length.dtype)
     diagonal, inverse = solution.diagonal(penalty)[:, 0], solution.inverse
     spread = covariance(solution, even_penalty=penalty.weights is None)
     # The hat matrix's trace is the rank less this shrinkage.
@@ -288,7 +282,7 @@ def as_posterior(
     if penalty.noise is None:
         rank = len(inverse.scale) - nullity(inverse)
         spare = solution.observations - intercept - rank + shrinkage
-        resolved = spare > 1000 * len(inverse.scale) * jnp.finfo(dtype).eps
+        resolved = spare > 1000 * len(inverse.scale) * epsilon(spare)
         noise = jnp.where(resolved, solution.residual / jnp.sqrt(spare), jnp.nan)
     noise = nan_unless(info.status != Status.BAD_INPUT.value, noise).reshape(model.intercept.shape)
     status = combine(info.status, first_failure((all_finite(noise), Status.INACCURATE)))

@@ -4,7 +4,7 @@ A row is *absorbed* when it is folded into a triangular factor (`Moments`). That
 however few the rows, so small chunks first wait in a buffer, and are absorbed together when full.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxelm.basis.base import STATIC, Basis, count_units, evaluate
 from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.trees import all_finite, select
+from jaxelm.core.trees import all_finite, record, select, zeros_like
 from jaxelm.linalg.step1_summarise.moments import Moments
 from jaxelm.runtime.batching import any_in_batch
 from jaxelm.runtime.chunks import fold_chunks
@@ -46,8 +46,7 @@ class _Absorbed(NamedTuple):
         return _Absorbed(self.moments.join(other.moments), reservoir)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class State(Outcome):
     """What a stream remembers of its rows, in arrays of fixed size.
 
@@ -225,7 +224,7 @@ def _absorb(state: State, rows: Rows, memory: Array) -> _Absorbed:
         moments = moments.absorb(columns, weights, memory)
         return _Absorbed(moments, reservoir and reservoir.join(offered))
 
-    start = jax.tree.map(jnp.zeros_like, _Absorbed(_partial(state.levels, 0), state.reservoir))
+    start = zeros_like(_Absorbed(_partial(state.levels, 0), state.reservoir))
     parts = rows.x, rows.targets, memory
     return fold_chunks(step, start, parts, rows.weights, block_rows(state), _Absorbed.join)
 
@@ -241,7 +240,7 @@ def _add(state: State, absorbed: _Absorbed) -> State:
         def carried(partials: Moments) -> Moments:
             full = _partial(partials, index - 1)
             partials = _with_partial(partials, index, _partial(partials, index).join(full))
-            return _with_partial(partials, index - 1, jax.tree.map(jnp.zeros_like, full))
+            return _with_partial(partials, index - 1, zeros_like(full))
 
         due = any_in_batch(additions % _ADDITIONS**index == 0)
         return lax.cond(due, carried, lambda same: same, partials)

@@ -18,7 +18,7 @@ from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import combine
 from jaxelm.core.trees import cast, float_type
 from jaxelm.core.typing import Numbers, Table
-from jaxelm.linalg.solver import for_each_output
+from jaxelm.linalg.solver import for_each_output, solve_moments
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
@@ -319,7 +319,7 @@ def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitI
     moments, reservoir = stream_state.gather(state)
     units = count_units(state.basis, state.waiting.x)
     solve = functools.partial(
-        moments.solve, units, intercept=intercept, folds=len(state.levels.tally)
+        solve_moments, moments, units, intercept=intercept, folds=len(state.levels.tally)
     )
     solution = for_each_output(solve, cast(penalty, state.fade.dtype))
     sample = state.waiting if reservoir is None else reservoir.sample()

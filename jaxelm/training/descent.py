@@ -1,7 +1,7 @@
 """The one training loop: any optax optimiser over any pytree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxelm.core.trees import all_finite
+from jaxelm.core.trees import all_finite, record
 from jaxelm.core.typing import PyTree
 from jaxelm.runtime.loops import Progress, iterate
 from jaxelm.runtime.stages import compiled, when
@@ -72,8 +72,7 @@ class Descent(NamedTuple):
     state: OptState | None
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class _Setup:
     """What stays the same in all steps of a run."""
 

@@ -12,6 +12,7 @@ from jaxelm.basis.base import Basis, PreciseBasis, evaluate
 from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.data import Inputs
+from jaxelm.core.trees import record
 from jaxelm.geometry.distances import rough_distances, rough_gaussian_sums
 from jaxelm.geometry.kernels import apply_kernel, profile
 
@@ -41,8 +42,7 @@ class Form(PreciseBasis):
         return replace(self, changes=parameters)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class MovingNeurons(Form):
     """A hidden layer whose weights move."""
 
@@ -51,8 +51,7 @@ class MovingNeurons(Form):
         return replace(self.start, w=self.start.w + w, b=self.start.b + b)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class PooledWidths(Form):
     """Radial units that learn their widths together.
 

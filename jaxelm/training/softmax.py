@@ -1,7 +1,6 @@
 """Multinomial logistic regression on any basis, by Newton's method."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,8 +16,8 @@ from jaxelm.basis.combined import captured
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, Rows, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
-from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record, select
+from jaxelm.linalg.products import epsilon, gram_blocks, identity, join_gram, matmul, nonzero
 from jaxelm.model import Model
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.runtime.stages import compiled, constant, repeat, staged
@@ -34,8 +33,7 @@ _STEP_TOLERANCE, _CG_STEPS = 0.1, 250
 _LEAST_FALL = 1e-4
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class SoftmaxInfo(Outcome):
     """How `fit_softmax` went.
 
@@ -92,7 +90,7 @@ def fit_softmax(
     units = count_units(basis, data.x)
     needed = 6 * units**2 * float_type(basis, data.x).itemsize
     checks.memory(f"A softmax readout on {units:,} units", needed, max_bytes, "Use train")
-    alpha = checks.scalar("alpha", checks.non_negative("alpha", alpha))
+    alpha = checks.non_negative_number("alpha", alpha)
     return _fit_softmax(basis, data.padded(), alpha, checks.size("steps", steps))
 
 
@@ -156,11 +154,11 @@ class _Objective(NamedTuple):
             )
 
         hessian = join_gram(self.sum(term, probabilities))
-        identity = jnp.eye(len(hessian), dtype=hessian.dtype)
+        eye = identity(hessian)
         # A Gram matrix is rounded by less than this, which keeps Cholesky from failing.
-        shift = 16 * jnp.finfo(hessian.dtype).eps * len(hessian) ** 0.5 * nonzero(hessian)
-        factor = jnp.linalg.cholesky(hessian + identity * (shift + 2 * self.penalties))
-        return solve_triangular(factor, identity, lower=True)
+        shift = 16 * epsilon(hessian) * len(hessian) ** 0.5 * nonzero(hessian)
+        factor = jnp.linalg.cholesky(hessian + eye * (shift + 2 * self.penalties))
+        return solve_triangular(factor, eye, lower=True)
 
 
 class _Progress(NamedTuple):
@@ -211,7 +209,7 @@ def _newton_step(objective: _Objective, now: _Progress) -> _Progress:
     shift, promised = objective.logits(move), -(gradient * move).sum()
 
     # A little above the rounding of the loss itself.
-    tolerance = jnp.finfo(loss.dtype).eps ** 0.7
+    tolerance = epsilon(loss) ** 0.7
     # Strictly less: where the loss has rounded to zero, the classes are separable.
     converged = abs(promised) < tolerance * loss
     # With one class the loss falls for ever, but the probabilities are right once it is small.
@@ -230,7 +228,7 @@ def _newton_step(objective: _Objective, now: _Progress) -> _Progress:
 def _finish(objective: _Objective, valid: Array, end: _Progress) -> tuple[Model, SoftmaxInfo]:
     """The model, with the derivative that keeps the objective's gradient at zero."""
     # A derivative has no later step to correct it, so its system is solved closely.
-    tolerance = jnp.finfo(end.readout.dtype).eps ** 0.6
+    tolerance = epsilon(end.readout) ** 0.6
     solve = partial(_solve, whitener=end.whitener, tolerance=tolerance, steps=4 * _CG_STEPS)
     solve_tangent = partial(lax.custom_linear_solve, solve=solve, symmetric=True)
     readout = lax.custom_root(objective.gradient, end.readout, lambda _, at: at, solve_tangent)

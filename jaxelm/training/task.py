@@ -1,6 +1,6 @@
 """A model, its rows and a plan, as the objective that `descend` minimises."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jaxelm.basis.base import STATIC
 from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.hashing import hashed_uniform
-from jaxelm.core.trees import all_finite, cast, float_type
+from jaxelm.core.trees import all_finite, cast, float_type, record
 from jaxelm.geometry.scaling import draw_rows, running_weights, scaler_and_varying
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.linalg.solver import solve
@@ -40,8 +40,7 @@ from jaxelm.training.parameters import Params, to_model, to_params
 READOUT = frozenset({"coef", "intercept"})
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Plan:
     """The checked options of `train`, which documents most of them.
 
@@ -141,7 +140,7 @@ class Task(NamedTuple):
         intercept = best.intercept.reshape(self.origin.shape)
         params = self.parameters(replace(model, coef=coef, intercept=intercept))
         readout = {name: params[name] for name in READOUT - self.plan.frozen}
-        return readout, best.status(jnp.bool_(True))
+        return readout, best.status()
 
     def result(self, params: Params, start: Model) -> Model:
         """The trained model in the caller's units."""

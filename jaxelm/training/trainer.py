@@ -1,7 +1,7 @@
 """Training a model by gradient."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxelm.core import checks
 from jaxelm.core.data import Data
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.solver import METHODS
 from jaxelm.model import Model, encoded
@@ -27,8 +27,7 @@ from jaxelm.training.parameters import check_freeze
 from jaxelm.training.task import READOUT, Plan, Task, evaluate_on_all_rows, minimise, prepare_task
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class TrainInfo(Outcome):
     """How training went.
 

@@ -7,12 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, triangulate
-from jaxelm.linalg.solver import solve_summary
-from jaxelm.linalg.step1_summarise.summary import exact_summary
-from jaxelm.linalg.step3_solve.solution import Penalty, Solution
+from jaxelm.runtime.chunks import fold_chunks
 
 # Below this width, panels take longer to compile than they save.
 _WIDE, _PANEL = 2000, 256
@@ -41,16 +38,20 @@ class Moments(NamedTuple):
         """The factor for another shift."""
         return self.triangle + self.triangle[:, :1] * jnp.pad(self.shift - shift, (1, 0))[None]
 
-    def absorb(self, columns: Array, weights: Array, decay: Array) -> "Moments":
-        """With more rows, given as `[matrix, targets]` transposed, and how much each is kept."""
-        kept = weights * decay
-        counts = (kept, jnp.where(weights > 0, decay, 0), jnp.where(weights % 1 != 0, decay, 0))
-        tally = self.tally + jnp.stack([count.sum() for count in counts])
+    def absorb(
+        self, columns: Array, weights: Array, decay: Any = 1, centre: bool = True
+    ) -> "Moments":
+        """With more rows, given as `[matrix, targets]` transposed, and how much each is kept.
+
+        Unless it is to `centre` them, the shift stays zero and so does the column of ones, on which
+        a reflection would only mix large rows into small ones.
+        """
+        kept, tally = weights * decay, self.tally + tally_weights(weights, decay)
         # A row of weight zero must add nothing, even where its features overflow.
         columns = jnp.where(kept[None] == 0, self.shift[:, None], columns)
         step = ((columns - self.shift[:, None]) * (kept / nonzero(tally[0]))[None]).sum(axis=1)
-        shift = lax.stop_gradient(self.shift + step)
-        block = jnp.pad(columns - shift[:, None], ((1, 0), (0, 0)), constant_values=1)
+        shift = lax.stop_gradient(self.shift + centre * step)
+        block = jnp.pad(columns - shift[:, None], ((1, 0), (0, 0)), constant_values=centre)
         return Moments(shift, _factor(self.about(shift), (block * safe_sqrt(kept)[None]).T), tally)
 
     def join(self, other: "Moments") -> "Moments":
@@ -62,21 +63,24 @@ class Moments(NamedTuple):
         shift = lax.stop_gradient(start + (share - (share > 0.5)) * step)
         return Moments(shift, _factor(self.about(shift), other.about(shift)), tally)
 
-    def solve(self, units: int, penalty: Penalty, intercept: bool, folds: int) -> Solution:
-        """The ridge solution for a scalar penalty. `folds` is as in `Summary`."""
-        summary, fixed = lax.stop_gradient((exact_summary(*self, folds), penalty))
-        solution = solve_summary(summary, len(self.shift) - units, fixed, intercept)
 
-        # Centred, the triangle's rows pose the same problem as the data, with no intercept.
-        ones, rest = self.triangle[:, 0], self.triangle[:, 1:]
-        offset = matmul(ones, rest) / nonzero(matmul(ones, ones)) if intercept else -self.shift
-        matrix, targets = jnp.split(rest - ones[:, None] * offset[None], [units], axis=1)
-        problem = Problem(jax.tree_util.Partial(jnp.asarray), matrix, targets, jnp.ones_like(ones))
-        centred = solution._replace(means=jax.tree.map(jnp.zeros_like, solution.means))
-        moving = differentiable(centred, problem, penalty, intercept=False)
-        mean, target_mean = jnp.split(self.shift + offset, [units])
-        level = target_mean - matmul(mean, moving.coef)
-        return moving._replace(intercept=level, means=solution.means)
+def tally_weights(weights: Array, decay: Any = 1) -> Array:
+    """The total weight, and the numbers of positive and of fractional weights, times `decay`."""
+    each = jnp.stack([weights, weights > 0, weights % 1 != 0], dtype=weights.dtype)
+    return (each * jnp.reshape(decay, (1, -1))).sum(axis=1)
+
+
+def moments_of(
+    problem: Problem, size: int, centre: bool = True, earlier: Moments | None = None
+) -> Moments:
+    """The moments of a problem's rows, taken `size` at a time, and of any `earlier` rows."""
+
+    def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
+        columns = problem.columns(pairs, jnp.ones_like(weights))[1:]
+        return moments.absorb(columns, weights, centre=centre)
+
+    start = earlier or Moments.empty(problem.width, problem.targets.dtype)
+    return fold_chunks(absorb, start, problem.pairs, problem.weights, size, Moments.join, skip=True)
 
 
 @jax.custom_jvp

@@ -17,8 +17,18 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import gram_blocks, join_gram, matmul, nonzero, norm, scramble
-from jaxelm.linalg.step1_summarise.summary import Summary, tally_weights
+from jaxelm.linalg.products import (
+    epsilon,
+    gram_blocks,
+    identity,
+    join_gram,
+    matmul,
+    nonzero,
+    norm,
+    scramble,
+)
+from jaxelm.linalg.step1_summarise.moments import tally_weights
+from jaxelm.linalg.step1_summarise.summary import Summary
 from jaxelm.runtime.blocks import sum_blocks
 from jaxelm.runtime.chunks import MOST_TERMS, additions_in_turn, few_at_once, per_lane, sum_chunks
 from jaxelm.runtime.sharding import device_count
@@ -75,7 +85,7 @@ def completed(summary: Summary) -> Summary:
     lower, _ = _shifted_cholesky(summary.gram, summary.roundoff)
     rest = jnp.pad(lower.T * summary.spread[None], ((0, 0), (len(summary.rows), 0)))
     rows = jnp.concatenate([summary.rows, rest])
-    rows = jnp.where(jnp.isfinite(rows).all(), rows, jnp.eye(len(rows), dtype=rest.dtype))
+    rows = jnp.where(jnp.isfinite(rows).all(), rows, identity(rows))
     none = rows[:0, :0]
     return replace(summary, rows=rows, gram=none, spread=none.ravel(), perturbation=rows)
 
@@ -90,13 +100,13 @@ def _roundoff(rows: Array, size: int) -> Array:
     chunks = rows / size
     steps = jnp.minimum(chunks, MOST_TERMS) + jnp.minimum(chunks / MOST_TERMS, MOST_TERMS)
     steps += additions_in_turn(jnp.minimum(rows, size))
-    return jnp.finfo(rows.dtype).eps * (1 + jnp.sqrt(steps) / 6)
+    return epsilon(rows) * (1 + jnp.sqrt(steps) / 6)
 
 
 @compiled("leading")
 def _factor_sketch(sketch: Array, leading: int) -> tuple[Array, Array, Array]:
     """The columns' means, their lengths about those, and the first rows of their factor."""
-    total, eps = norm(sketch[0]), jnp.finfo(sketch.dtype).eps
+    total, eps = norm(sketch[0]), epsilon(sketch)
     shift = matmul(sketch[1:], sketch[0] / total) / total
     sketch = sketch - jnp.pad(shift, (1, 0))[:, None] * sketch[:1]
     # A constant column leaves only the rounding of its shift.
@@ -110,7 +120,7 @@ def _factor_sketch(sketch: Array, leading: int) -> tuple[Array, Array, Array]:
 @compiled()
 def _regular_factor(triangle: Array) -> tuple[Array, Array]:
     """The lengths of a triangle's columns, and the triangle of unit columns with no zero pivot."""
-    scale, floor = nonzero(norm(triangle, axis=0)), jnp.finfo(triangle.dtype).eps
+    scale, floor = nonzero(norm(triangle, axis=0)), epsilon(triangle)
     triangle = triangle / scale[None]
     lost = jnp.eye(len(triangle), dtype=bool) & (jnp.abs(triangle) < floor)
     return scale, jnp.where(lost, floor, triangle)
@@ -127,7 +137,7 @@ def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summa
 @compiled()
 def _gram_pass(shared: Any, pairs: Any, weights: Array) -> Any:
     expand, shift, scale, factor = shared
-    problem = Problem(expand, pairs[0], pairs[1], weights)
+    problem = Problem(expand, *pairs, weights)
     whiten = None if factor is None else _whitener(scale, factor)
 
     def term(pairs: Any, weights: Array) -> Any:
@@ -136,7 +146,7 @@ def _gram_pass(shared: Any, pairs: Any, weights: Array) -> Any:
         # The targets go in front, with the other narrow part: alone, each would be a slow product.
         return gram_blocks(jnp.concatenate([*others[1:], first]), *others[:1])
 
-    blocks = sum_chunks(term, problem.pairs, problem.weights, _PRODUCT_ROWS, skip=True)
+    blocks = problem.sum(term, _PRODUCT_ROWS, skip=True)
     return blocks, tally_weights(problem.weights)
 
 
@@ -179,7 +189,7 @@ def _whitener(scale: Any, factor: Array) -> Callable[..., list[Array]]:
 
     if leading == width:
         return whiten_all
-    inverse = solve_triangular(corner, jnp.eye(leading, dtype=factor.dtype), lower=True)
+    inverse = solve_triangular(corner, identity(corner), lower=True)
 
     def whiten_leading(ones: Array, matrix: Array, targets: Array) -> list[Array]:
         head = shrink[:leading] * jnp.concatenate([ones, matrix[: leading - 1]])
@@ -205,7 +215,7 @@ def _sketch(problem: Problem, size: int, sample: bool) -> Array:
             groups = jnp.pad(jnp.abs(factors), (0, -len(factors) % size)).reshape(-1, size)
             picks = size * groups.argmax(axis=0) + jnp.arange(size)
             pairs, factors = jax.tree.map(lambda leaf: leaf[picks], (pairs, factors))
-        columns = problem.columns(pairs, factors, None)
+        columns = problem.columns(pairs, factors)
         if device_count(problem.rows) == 1:
             return columns
         # What crosses between devices is folded down to a square.
@@ -219,7 +229,7 @@ def _sketch(problem: Problem, size: int, sample: bool) -> Array:
 
 def _shifted_cholesky(gram: Array, roundoff: Any) -> tuple[Array, Array]:
     """The lower factor of a Gram matrix with entries up to 1, and the jitter that it took."""
-    eye = jnp.eye(len(gram), dtype=gram.dtype)
+    eye = identity(gram)
 
     def attempt(last: tuple[Array, Array]) -> tuple[Array, Array]:
         jitter = 8 * last[1]

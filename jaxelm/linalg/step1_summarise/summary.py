@@ -1,16 +1,18 @@
 """Step 1: what the solver keeps of the rows, and how to get it by orthogonal steps alone."""
 
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxelm.core.trees import record
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, triangulate
+from jaxelm.linalg.step1_summarise.moments import Moments, moments_of, tally_weights
 from jaxelm.runtime.blocks import fold_blocks
-from jaxelm.runtime.chunks import chunk_rows, fold_chunks, sum_chunks
+from jaxelm.runtime.sharding import device_count
 from jaxelm.runtime.stages import compiled
 
 _QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
@@ -33,8 +35,7 @@ class Span(NamedTuple):
     sizes: tuple[Array, Array]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Summary:
     """The second moments of `Z = √weights · [1, [matrix, targets] − shift]`, for any penalty.
 
@@ -72,65 +73,33 @@ def exact_summary(shift: Array, triangle: Array, tally: Array, folds: Any = 1) -
     return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, folds)
 
 
-def tally_weights(weights: Array) -> Array:
-    """`Summary.tally`, which adds up over sets of rows."""
-    return jnp.stack([weights, weights > 0, weights % 1 != 0], dtype=weights.dtype).sum(axis=1)
-
-
 def by_qr(problem: Problem, centre: bool) -> Summary:
     """A summary by Householder QR, chunk after chunk: always stable, and slow when large."""
-    width = problem.width
+    rows, width = len(problem.weights), problem.width
     # Each fold rounds the triangle again, and those errors add up.
-    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, len(problem.weights) // _MOST_FOLDS)
-    # Long work goes block by block, so that Ctrl-C is heard. All blocks need the same shift.
-    long = len(problem.weights) * width**2 >= _LONG_WORK
-    shift = column_means(problem) if centre and long else None
+    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, rows // _MOST_FOLDS)
+    folds = max(math.ceil(rows / size), device_count(problem.rows))
 
     def fold(earlier: Any, pairs: Any, weights: Array) -> Summary:
-        return _fold_rows(problem.on(pairs, weights), shift, earlier, centre, size)
+        return _fold_rows(Problem(problem.expand, *pairs, weights), earlier, folds, centre, size)
 
-    block = size if long else len(problem.weights)
+    # Long work goes block by block, so that Ctrl-C is heard.
+    block = size if rows * width**2 >= _LONG_WORK else rows
     return fold_blocks(fold, None, problem.pairs, problem.weights, block)  # type: ignore[return-value]
 
 
 @compiled("centre", "size")
-def _fold_rows(problem: Problem, shift: Any, earlier: Any, centre: bool, size: int) -> Summary:
-    width, dtype = problem.width, problem.targets.dtype
-    if shift is None:
-        shift = column_means(problem) if centre else jnp.zeros(width - 1, dtype)
-
-    def absorb(total: tuple[Array, Array], pairs: Any, weights: Array) -> tuple[Array, Array]:
-        columns = problem.columns(pairs, jnp.sqrt(weights), shift)
-        # Without centring, a reflection on the ones would only mix large rows into small ones.
-        return merge(total, ((columns if centre else columns.at[0].set(0)).T, 1))
-
-    def merge(a: Any, b: Any) -> tuple[Array, Array]:
-        return triangulate(a[0], b[0]), a[1] + b[1]
-
-    start = jnp.zeros((width, width), dtype), jnp.zeros((), dtype)
-    start, tally = ((earlier.rows, earlier.folds), earlier.tally) if earlier else (start, 0)
-    triangle, folds = fold_chunks(absorb, start, problem.pairs, problem.weights, size, merge, True)
-    return exact_summary(shift, triangle, tally + tally_weights(problem.weights), folds)
-
-
-@compiled()
-def column_means(problem: Problem) -> Array:
-    """The weighted means of `[matrix, targets]`."""
-
-    def term(pairs: Any, shares: Array) -> Array:
-        return jnp.concatenate(
-            [part.sum(axis=1) for part in problem.parts(pairs, shares, None)[1:]]
-        )
-
-    shares, size = problem.weights / problem.weights.sum(), chunk_rows(problem.width, least=2048)
-    return sum_chunks(term, problem.pairs, shares, size, skip=True)
+def _fold_rows(problem: Problem, earlier: Any, folds: int, centre: bool, size: int) -> Summary:
+    earlier = earlier and Moments(earlier.shift, earlier.rows, earlier.tally)
+    return exact_summary(*moments_of(problem, size, centre, earlier), folds)
 
 
 @compiled("centre")
 def by_span(problem: Problem, centre: bool) -> Summary:
     """The summary of a wide problem in the coordinates of its span: rows² work, not units²."""
     units, roots = problem.units, jnp.sqrt(problem.weights)
-    shift = column_means(problem) if centre else jnp.zeros(problem.width - 1, roots.dtype)
+    shares = problem.weights / problem.weights.sum()
+    shift = centre * problem.columns(problem.pairs, shares)[1:].sum(axis=1)
     ones, columns, targets = problem.parts(problem.pairs, roots, shift)
     shifted = norm(columns, axis=1)
     both = jnp.stack([shifted, jnp.hypot(shifted, shift[:units] * norm(roots))])

@@ -1,18 +1,16 @@
 """The small system that a summary leaves."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.core.trees import all_finite
-from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.core.trees import all_finite, record
+from jaxelm.linalg.products import identity, matmul, nonzero, norm, sum_of_squares
 from jaxelm.linalg.step1_summarise.summary import Summary
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class System(Summary):
     """A summary with its intercept eliminated, and each column divided by its length.
 
@@ -53,15 +51,15 @@ class System(Summary):
 
     def combination(self, coef: Array) -> Array:
         """`[coef; −I]`, which turns the columns into residuals."""
-        return jnp.concatenate([coef, -jnp.eye(coef.shape[1], dtype=coef.dtype)])
+        return jnp.concatenate([coef, -identity(coef.T)])
 
     def squared_residual(self, coef: Array) -> Array:
         """The weighted sum of squared errors of each output."""
         mix = self.combination(coef)
         tail = self.spread[:, None] * mix[len(mix) - len(self.spread) :]
         rest = (tail * matmul(self.gram, tail)).sum(axis=0)
-        floor = self.roundoff * jnp.square(tail).sum(axis=0)
-        return jnp.square(matmul(self.rows, mix)).sum(axis=0) + jnp.maximum(rest, floor)
+        floor = self.roundoff * sum_of_squares(tail, axis=0)
+        return sum_of_squares(matmul(self.rows, mix), axis=0) + jnp.maximum(rest, floor)
 
 
 def prepare(summary: Summary, outputs: int, intercept: bool, repeats: bool = True) -> System:

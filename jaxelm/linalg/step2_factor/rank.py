@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.core.trees import all_finite, select
-from jaxelm.linalg.products import matmul, norm, probes, triangulate
+from jaxelm.linalg.products import epsilon, matmul, norm, probes, triangulate
 from jaxelm.linalg.step2_factor.triangular import NullSpace, Triangular
 from jaxelm.runtime.stages import when
 
@@ -55,7 +55,7 @@ def damped(roots: Array) -> Array:
 
 def _cutoff(largest: Any, like: Array) -> Any:
     """Singular values of unit columns below this are rounding. It does not grow with the rows."""
-    return float(jnp.finfo(like.dtype).eps) * (8 + 2 * largest)
+    return float(epsilon(like)) * (8 + 2 * largest)
 
 
 def _pin(factor: Triangular, lengths: Array, scale: Array) -> Triangular:

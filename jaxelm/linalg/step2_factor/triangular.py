@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxelm.linalg.products import matmul, probes, triangulate
+from jaxelm.linalg.products import matmul, probes, sum_of_squares, triangulate
 from jaxelm.linalg.step1_summarise.system import System
 from jaxelm.runtime.chunks import few_at_once
 
@@ -45,15 +45,15 @@ class Triangular(NamedTuple):
     spread: Array | None = None
     null: NullSpace | None = None
 
-    def solve(self, values: Array) -> Array:
-        return _substitute(self.triangle, values, "N")
-
     def solve_transposed(self, values: Array) -> Array:
         return _substitute(self.triangle, values, "T")
 
     def coefficients(self, system: System) -> Array:
         """The solution of least norm."""
-        coef, scale = self.solve(self.targets), system.scale[: system.units, None]
+        coef, scale = (
+            _substitute(self.triangle, self.targets, "N"),
+            system.scale[: system.units, None],
+        )
         if self.null is None:
             return coef
         return coef - scale * matmul(self.null.projector, coef / scale)
@@ -66,7 +66,7 @@ class Triangular(NamedTuple):
         """The trace of the hat matrix; with many units, from random probes (Hutchinson, 1989)."""
         exact = system.span is not None or system.units <= _EXACT_TRACE_UNITS
         sides = probes(system.units, roots.dtype, system.units if exact else _TRACE_PROBES)
-        shrinkage = jnp.square(self.solve_transposed(roots[:, None] * sides)).sum()
+        shrinkage = sum_of_squares(self.solve_transposed(roots[:, None] * sides))
         return jnp.maximum(system.units - shrinkage - nullity(self), 0)
 
     def defect(self) -> tuple[float, float]:
@@ -113,5 +113,5 @@ def factorise(system: System, roots: Array) -> Triangular:
     return Triangular(
         jnp.concatenate([top, jnp.pad(lower.T, ((0, 0), (leading, 0)))]),
         jnp.concatenate([coupling[:, others:], targets]),
-        jnp.pad(jnp.sqrt(system.spread**2 + jnp.square(left).sum(axis=0)), (leading, 0)),
+        jnp.pad(jnp.sqrt(system.spread**2 + sum_of_squares(left, axis=0)), (leading, 0)),
     )

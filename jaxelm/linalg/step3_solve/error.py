@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.linalg.products import matmul, nonzero, norm, probes
+from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, probes, sum_of_squares
 from jaxelm.linalg.step1_summarise.system import System
 
 _MANY_UNITS = 512
@@ -58,10 +58,10 @@ def estimate_error(
     """The estimate for the `coef` that a `Triangular` or `Diagonal` factor gave."""
     units, dtype = system.units, coef.dtype
     by_size = factor.solve_transposed(system.size[:, None] * probes(units, dtype))
-    condition = jnp.sqrt(jnp.square(by_size).sum())
-    cancellation = jnp.square(system.size[:, None] * coef).sum(axis=0)
+    condition = jnp.sqrt(sum_of_squares(by_size))
+    cancellation = sum_of_squares(system.size[:, None] * coef, axis=0)
     leakage = condition**2 * squared_residual / nonzero(system.observations)
-    floor = 2 * jnp.finfo(dtype).eps * jnp.sqrt(system.folds * (cancellation + leakage))
+    floor = 2 * epsilon(coef) * jnp.sqrt(system.folds * (cancellation + leakage))
     if factor.null is not None:
         # What was dropped could have explained the residual, unless it is a true null space.
         unclear = (factor.null.size > 0) & ((roots > 0).all() | ~factor.null.clear)
@@ -75,12 +75,12 @@ def estimate_error(
 
     mix, spots = system.combination(coef), probes(len(system.perturbation) + units, dtype)
     sides = matmul(system.perturbation.T[:units], spots[units:])
-    exposed = jnp.square(matmul(system.perturbation, mix)).sum(axis=0)
+    exposed = sum_of_squares(matmul(system.perturbation, mix), axis=0)
     if factor.spread is not None:
         sides += factor.spread[:units, None] * spots[:units]
-        exposed += jnp.square(factor.spread[:, None] * mix).sum(axis=0)
+        exposed += sum_of_squares(factor.spread[:, None] * mix, axis=0)
     images = factor.solve_transposed(sides)
-    size = system.roundoff * jnp.square(images).sum()
+    size = system.roundoff * sum_of_squares(images)
     # With few units, a few roundings make the excess, which then strays far from its mean.
     margin = min(1 + 16 / units**0.5, 3)
     excess = margin * jnp.sqrt(system.roundoff * size * exposed)
@@ -97,5 +97,5 @@ def _concentration(probed: Array) -> Array | float:
     if units <= _MANY_UNITS:
         return 1.0
     probed = probed / nonzero(norm(probed, axis=0))[None]
-    cosines = jnp.square(matmul(probed.T, probed)).sum() - count
+    cosines = sum_of_squares(matmul(probed.T, probed)) - count
     return jnp.clip(cosines / (count * (count - 1)), 1 / units, 1) ** 0.25

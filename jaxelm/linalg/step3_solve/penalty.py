@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.core.trees import select
-from jaxelm.linalg.products import nonzero
+from jaxelm.core.trees import select, zeros_like
+from jaxelm.linalg.products import epsilon, nonzero
 from jaxelm.linalg.step1_summarise.system import System
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
@@ -92,7 +92,7 @@ def choose(system: System, penalty: Penalty, attempt: Callable[[Array], Solution
     worst, no = jnp.asarray(jnp.inf, top.dtype), jnp.bool_(False)
     lowest = top - (scans + 1) * stride
     start = _Search(jnp.int32(0), no, top - 1, top, no, worst, lowest, worst, ~no, no)
-    blank = jax.tree.map(jnp.zeros_like, read.eval_shape(top)[0])
+    blank = zeros_like(read.eval_shape(top)[0])
     end, solution = lax.while_loop(lambda state: ~state[0].done, advance, (start, blank))
     # A better summary could allow a lower penalty.
     return solution._replace(improvable=solution.improvable | (end.low_hidden & solution.finite))
@@ -124,14 +124,16 @@ def decades(lengths: Array, weights: Array | None) -> tuple[Array, Array]:
 
 def _score(system: System, solution: Solution, penalty: Penalty) -> tuple[Array, Array]:
     """Minus the evidence, and whether the best penalty lies above this one."""
-    noise, dtype = solution.noise(penalty), solution.coef.dtype
+    noise = solution.noise(penalty)
     score = -solution._replace(log_det=_COMPLEXITY_COST * solution.log_det).evidence(penalty)
-    usable = solution.estimate.reliable & (solution.estimate.floor <= tolerance(dtype) / 2).all()
+    usable = (
+        solution.estimate.reliable & (solution.estimate.floor <= tolerance(noise.dtype) / 2).all()
+    )
     wanted = solution.freedom + system.intercept - solution.unpenalised
     if penalty.noise is None:
         error = (solution.residual / solution.length).max()
         # Once the fit is this exact, a lower penalty only lets rounding into the null space.
-        usable &= error > jnp.finfo(dtype).eps ** (2 / 3)
+        usable &= error > epsilon(error) ** (2 / 3)
         wanted *= _wanted_share(error, wanted / (solution.observations - solution.unpenalised))
     value = jnp.square(solution.penalty_norm(penalty) / nonzero(noise))
     slope = jnp.where(noise > 0, value - wanted, 0).sum()

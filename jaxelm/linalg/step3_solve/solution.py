@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 
 from jaxelm.core.status import Status, first_failure
 from jaxelm.core.trees import all_finite
-from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt
+from jaxelm.linalg.products import epsilon, identity, matmul, nonzero, norm, safe_sqrt
 from jaxelm.linalg.step1_summarise.system import System
 from jaxelm.linalg.step2_factor.triangular import NullSpace, Triangular, nullity
 from jaxelm.linalg.step3_solve.error import Estimate, estimate_error, tolerance
@@ -58,7 +59,7 @@ class Inverse(NamedTuple):
 
     def root(self) -> Array:
         """The matrix that `half` applies. It has one row for each direction of the span."""
-        root = self._replace(span=None).half(jnp.eye(len(self.scale), dtype=self.scale.dtype))
+        root = self._replace(span=None).half(identity(self.scale))
         return root if self.span is None else matmul(root, self.span.T)
 
     def unseen(self, values: Array) -> Array:
@@ -131,7 +132,7 @@ class Solution(NamedTuple):
         if penalty.noise is None:
             spare = jnp.maximum(self.observations - self.unpenalised, 1)
             return jnp.hypot(self.residual, self.penalty_norm(penalty)) / jnp.sqrt(spare)
-        rounding = jnp.finfo(self.length.dtype).eps * self.length / jnp.sqrt(self.observations)
+        rounding = epsilon(self.length) * self.length / jnp.sqrt(self.observations)
         return jnp.maximum(penalty.noise, rounding)
 
     def evidence(self, penalty: Penalty) -> Array:
@@ -145,7 +146,7 @@ class Solution(NamedTuple):
         each = -spare * jnp.log(math.tau**0.5 * divisor) - (misfit + self.log_det) / 2
         return jnp.where(noise == 0, 0, jnp.where(self.alpha == 0, -jnp.inf, each)).sum()
 
-    def status(self, valid: Array) -> Array:
+    def status(self, valid: ArrayLike = True) -> Array:
         """The status, given whether the caller's arguments were `valid`."""
         return first_failure(
             (valid, Status.BAD_INPUT),
@@ -165,7 +166,7 @@ def solve_factored(system: System, factor: Any, alpha: Array, roots: Array) -> S
     if len(system.gram):
         # Only a whole triangular factor can show a null space, and a sketch that missed where a
         # narrow unit lives can overflow.
-        regular = 30 * jnp.finfo(coef.dtype).eps * estimate.condition < 1
+        regular = 30 * epsilon(coef) * estimate.condition < 1
         improvable |= ~system.finite | ~regular
     improvable &= (alpha >= 0) & (alpha < jnp.inf)
     # A column with no penalty has a flat prior, in the caller's units.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, sum_of_squares
 from jaxelm.linalg.step1_summarise.summary import Summary
 from jaxelm.linalg.step1_summarise.system import System, prepare
 from jaxelm.linalg.step2_factor.triangular import NullSpace
@@ -94,7 +94,7 @@ class Diagonal(NamedTuple):
         return jnp.hypot(self.spectrum.values / system.scale[: system.units], roots)
 
     def freedom(self, system: System, roots: Array) -> Array:
-        return jnp.square(self.cosines).sum()
+        return sum_of_squares(self.cosines)
 
     def defect(self) -> tuple[Array, Array]:
         kept = jnp.square(self.cosines[:, 0])
@@ -119,7 +119,7 @@ def decompose(summary: Summary, outputs: int, intercept: bool) -> Spectrum:
     moved = norm(matmul(system.perturbation[:, :units] * scale[None], right), axis=0)
     # A Gram matrix's rounding moves a square, so it matters only for far smaller values.
     moved *= roundoff * moved / nonzero(jnp.hypot(values, jnp.sqrt(roundoff) * moved))
-    rounding = jnp.hypot(jnp.finfo(sizes.dtype).eps * system.folds**0.5 * sizes, moved)
+    rounding = jnp.hypot(epsilon(sizes) * system.folds**0.5 * sizes, moved)
     targets = matmul(left.T, system.rows[:, units:])
     return Spectrum(system, right, values, overlap, targets, rounding, summary.tally[1] - intercept)
 
@@ -145,7 +145,7 @@ def _right_vectors(matrix: Array) -> Array:
     vectors, leading = by_svd(matrix), matrix.shape[1] // _LEADING_SHARE
     if leading < 2:
         return vectors
-    images, eps = matmul(matrix, vectors), jnp.finfo(matrix.dtype).eps
+    images, eps = matmul(matrix, vectors), epsilon(matrix)
     values = norm(images, axis=0)
     steep = eps * values[0] > tolerance(matrix.dtype) * values[-1]
     return when(steep, sharpened, vectors)

@@ -18,11 +18,11 @@ from jax import Array, lax
 from jaxelm.core.trees import select
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt, scramble, thin_matmul
-from jaxelm.linalg.step1_summarise.summary import tally_weights
+from jaxelm.linalg.step1_summarise.moments import tally_weights
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.runtime.blocks import sum_blocks
-from jaxelm.runtime.chunks import chunk_rows, extended, gram_matrix_is_costly, sum_chunks
+from jaxelm.runtime.chunks import chunk_rows, extended, gram_matrix_is_costly
 from jaxelm.runtime.placement import array_module
 from jaxelm.runtime.stages import compiled, repeat
 
@@ -108,7 +108,7 @@ def residual_moments(
         return thin_matmul(weighted, columns.T).T, weighted.sum(axis=1), reach, squares
 
     size = chunk_rows(4 * problem.width, least=128)
-    return sum_chunks(term, problem.pairs, problem.weights, size, skip)
+    return problem.sum(term, size, skip)
 
 
 def best_compression(problem: Problem) -> int:

@@ -14,7 +14,7 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
-from jaxelm.runtime.chunks import chunk_rows, sum_chunks
+from jaxelm.runtime.chunks import chunk_rows
 from jaxelm.runtime.stages import compiled
 
 # Two such numbers multiply exactly, and 2¹³ of their products add up exactly.
@@ -26,7 +26,7 @@ def refine(solution: Solution, problem: Problem, penalty: Penalty) -> Solution:
     """`solution` with better coefficients, if it was near enough for the step to be sound."""
 
     def term(pairs: Any, weights: Array) -> Array:
-        columns = problem.columns(pairs, (weights > 0).astype(weights.dtype), None)
+        columns = problem.columns(pairs, (weights > 0).astype(weights.dtype))
         design, targets = jnp.split(columns, [1 + problem.units])
         sizes = _power_of_two_above(design, axis=1)
         design, unknowns = design / sizes, sizes * jnp.vstack([solution.intercept, solution.coef])
@@ -36,7 +36,7 @@ def refine(solution: Solution, problem: Problem, penalty: Penalty) -> Solution:
         high, low = _two_part_product(design, weights[:, None] * residual)
         return sizes * (high + (low + matmul(design, weights[:, None] * rounded_off)))
 
-    gradient = sum_chunks(term, problem.pairs, problem.weights, chunk_rows(problem.width), True)
+    gradient = problem.sum(term, chunk_rows(problem.width), True)
     factors = 1 if penalty.weights is None else penalty.weights[:, None]
     gradient = gradient[1:] - solution.means[0][:, None] * gradient[:1]
     step = solution.inverse(gradient - solution.alpha * factors * solution.coef)
