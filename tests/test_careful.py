@@ -66,7 +66,7 @@ def test_strict_promotion_and_the_transfer_guard_change_nothing(name):
 LONG = np.tile(X, (400, 1)), np.tile(Y, 400)
 LONG_CALLS = {
     (sketch, "_gram_pass"): lambda: je.fit(BASIS, *LONG, alpha=1.0, method="sketch")[0].coef,
-    (summary, "_fold_rows"): lambda: je.fit(BASIS, *LONG, alpha=1.0, method="qr")[0].coef,
+    (summary, "_absorb_rows"): lambda: je.fit(BASIS, *LONG, alpha=1.0, method="qr")[0].coef,
     (clustering, "_step"): lambda: je.basis.kmeans(KEY, X, 4).centers,
     (dual, "_take_steps"): lambda: je.fit_svm(X, Y > 0, gamma=1.0)[0].coef,
     (softmax, "_newton_step"): lambda: je.fit_softmax(BASIS, X, Y > 0, classes=2)[0].coef,

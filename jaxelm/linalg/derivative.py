@@ -27,23 +27,23 @@ Tree = TypeVar("Tree")
 
 
 def differentiable(
-    solution: Solution, problem: Problem, penalty: Penalty, intercept: bool, squared: bool = False
+    solution: Solution, problem: Problem, penalty: Penalty, intercept: bool, from_gram: bool = False
 ) -> Solution:
-    """`solution`, with coefficients, and the parts of its evidence, that follow
-    the problem and the penalty.
+    """`solution`, with derivatives in the problem and the penalty for its readout and evidence.
 
-    `squared` says that its factor came from a Gram matrix.
+    `from_gram` says that its factor came from a Gram matrix.
     """
     moving = solution if penalty.alpha is None else solution._replace(alpha=penalty.alpha)
     inputs = problem, moving.diagonal(penalty)[:, 0]
-    coef, level = _root(intercept, squared, solution, inputs)
-    offset = solution.means[1] + level - matmul(solution.means[0], coef)
-    # Beyond first order, the rows of a wide problem leave the span that its factor covers.
+    coef, constant = _unknowns(intercept, from_gram, solution, inputs)
+    offset = solution.means[1] + constant - matmul(solution.means[0], coef)
+    # Beyond first order, the rows of a wide problem leave the span that its factor covers. This
+    # factor of one makes those higher derivatives NaN.
     one = 1.0 if solution.inverse.span is None else no_derivative(jnp.float32(1), inputs)
     residual, log_det = derived_as(
         functools.partial(_evidence_parts, intercept),
         (solution.residual, solution.log_det),
-        (*inputs, (coef, level)),
+        (*inputs, (coef, constant)),
         (solution, one),
     )
     return moving._replace(coef=coef, intercept=offset, residual=residual, log_det=log_det)
@@ -84,59 +84,68 @@ def whitened_factor(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _root(
-    intercept: bool, squared: bool, solution: Solution, inputs: tuple[Problem, Array]
+def _unknowns(
+    intercept: bool, from_gram: bool, solution: Solution, inputs: tuple[Problem, Array]
 ) -> Unknowns:
-    # Zero, made from the solution so that `vmap` batches it as it batches its derivative.
+    """The solution's coefficients and centred intercept, with their implicit derivative."""
+    # The intercept is zero. It is made from the solution, so that `vmap` batches it
+    # as it batches its derivative.
     return solution.coef, jnp.minimum(solution.residual, 0)
 
 
-@functools.partial(_root.defjvp, symbolic_zeros=True)
-def _root_jvp(
-    intercept: bool, squared: bool, primals: Any, tangents: Any
+@functools.partial(_unknowns.defjvp, symbolic_zeros=True)
+def _unknowns_jvp(
+    intercept: bool, from_gram: bool, primals: Any, tangents: Any
 ) -> tuple[Unknowns, Unknowns]:
+    """Solves `Hessian · change = side`, where `side` is the change in the negative gradient."""
     solution, (problem, diagonal) = primals
-    unknowns = _root(intercept, squared, *primals)
+    unknowns = _unknowns(intercept, from_gram, *primals)
     inverse, means = solution.inverse, solution.means
     beyond_span = _gain_beyond_span(solution)
-    may_be_unseen = inverse.null is not None or inverse.span is not None
-    dual = _dual(solution, problem) if may_be_unseen else None
+    may_be_undetermined = inverse.null is not None or inverse.span is not None
+    dual = _dual(solution, problem) if may_be_undetermined else None
 
-    def descent(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
-        gradient, total, reach, _ = residual_moments(problem, means, at, dual)
-        return (gradient - diagonal[:, None] * at[0], total if intercept else -at[1]), reach
+    def downhill(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
+        gradient, total, turning, _ = residual_moments(problem, means, at, dual)
+        return (gradient - diagonal[:, None] * at[0], total if intercept else -at[1]), turning
 
-    def curvature(step: Array) -> Array:
+    def hessian_times(step: Array) -> Array:
         flat = problem._replace(targets=jnp.zeros_like(problem.targets) + means[1][None])
-        return -jnp.vstack(descent(flat, diagonal, (step[:-1], step[-1]))[0])
+        return -jnp.vstack(downhill(flat, diagonal, (step[:-1], step[-1]))[0])
 
     def solve(_: Any, side: Array) -> Array:
         rough = solution.estimate.distortion > tolerance(side.dtype)
-        return invert(curvature, divide, side, rough) if squared else divide(side)
+        return (
+            invert(hessian_times, approximate_inverse, side, rough)
+            if from_gram
+            else approximate_inverse(side)
+        )
 
-    def divide(side: Array) -> Array:
+    def approximate_inverse(side: Array) -> Array:
         step = precondition(solution, intercept, side)
         if inverse.span is None:
             return step
-        return step + jnp.pad(beyond_span * inverse.unseen(side[:-1]), ((0, 1), (0, 0)))
+        return step + jnp.pad(beyond_span * inverse.undetermined(side[:-1]), ((0, 1), (0, 0)))
 
-    side, reach = _sparse_jvp(
-        lambda p: descent(p[0], p[1], unknowns, dual), primals[1], tangents[1]
+    side, turning = _sparse_jvp(
+        lambda p: downhill(p[0], p[1], unknowns, dual), primals[1], tangents[1]
     )
     # One array, because JAX cannot transpose this solve when part of its side is constant.
-    change = lax.custom_linear_solve(curvature, jnp.vstack(side), solve, symmetric=True)
-    coef, level = change[:-1], change[-1]
-    if may_be_unseen:
+    change = lax.custom_linear_solve(hessian_times, jnp.vstack(side), solve, symmetric=True)
+    coef, constant = change[:-1], change[-1]
+    if may_be_undetermined:
         # The solution of least norm stays within the span of the rows, and turns with it.
         turns = (beyond_span == 0) if inverse.span is not None else (inverse.null.size > 0)
-        coef = coef + jnp.where(turns, inverse.unseen(reach), 0)
+        coef = coef + jnp.where(turns, inverse.undetermined(turning), 0)
         # The next derivative would be wrong.
         coef = coef * no_derivative(jnp.ones((), coef.dtype), unknowns[0], where=turns)
-    return unknowns, (coef, level)
+    return unknowns, (coef, constant)
 
 
 def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
     """`(u, g)` such that `coef = HᵀWλ`, with `λ = H u + g r`.
+
+    `H` is the centred matrix, `W` holds the weights, `r` the residuals and `λ` the dual solution.
 
     In exact arithmetic `λ` is `r / alpha`. That is noise when `r` is, and `u` makes up the rest.
     """
@@ -189,14 +198,15 @@ def _derived_as_jvp(formula: Callable[..., Any], primals: Any, tangents: Any) ->
 def no_derivative(value: Tree, inputs: Any, where: Any = True) -> Tree:
     """`value`, which depends on `inputs` in an unknown way: its derivative is NaN, not zero."""
     total = sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in jax.tree.leaves(inputs))
-    one = _poisoned_one(jnp.where(where, jnp.float32(jnp.nan), 0), total)
+    one = _one_with_slope(jnp.where(where, jnp.float32(jnp.nan), 0), total)
     return jax.tree.map(lambda leaf: leaf * one.astype(leaf.dtype), value)
 
 
 @jax.custom_jvp
-def _poisoned_one(slope: Array, total: Array) -> Array:
+def _one_with_slope(slope: Array, total: Array) -> Array:
+    """One, whose derivative in `total` is `slope`."""
     # Made from the arguments, so that `vmap` batches it whenever it batches its tangent.
     return jnp.where(slope == total, jnp.float32(1), 1)
 
 
-_poisoned_one.defjvps(None, lambda change, _, slope, total: slope * change)
+_one_with_slope.defjvps(None, lambda change, _, slope, total: slope * change)

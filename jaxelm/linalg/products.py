@@ -9,7 +9,10 @@ from jax import Array, lax
 
 from jaxelm.core.hashing import hashed_uniform
 
+# From each of these numbers of columns on, a Gram matrix is cut into one more piece along each
+# side. More pieces skip more of its upper half, but smaller products run slower.
 _PIECES_FROM = (1, 96, 200, 800, 1600, 3200)
+# XLA sums a product of fewer rows than this term by term, which rounds many times worse.
 _TINY = 8
 # From this many rows for each column, a second QR adds at most a twentieth to the work.
 _LONG_BLOCK = 32
@@ -32,7 +35,6 @@ def gram_blocks(*parts: Array) -> list[list[Array]]:
 
     A part holds one column of the data in each row, which makes every block contiguous.
     """
-    # More pieces save more of the work, but smaller products run slower.
     counts = [sum(len(part) >= least for least in _PIECES_FROM) for part in parts]
     pieces = [
         p for part, n in zip(parts, counts, strict=True) if n for p in jnp.array_split(part, n)
@@ -46,7 +48,7 @@ def join_gram(blocks: list[list[Array]]) -> Array:
 
 
 def _block(a: Array, b: Array) -> Array:
-    """`a @ b.T`. XLA sums a tiny product term by term, which rounds many times worse."""
+    """`a @ b.T`, padded if it is tiny."""
     if max(len(a), len(b)) >= _TINY:
         return matmul(a, b.T)
     left, right = (jnp.pad(part, ((0, _TINY - len(part)), (0, 0))) for part in (a, b))

@@ -46,9 +46,9 @@ class Covariance(NamedTuple):
         centred = values - mean[:, None]
 
         def from_prior() -> Array:
-            unseen = norm(centred - matmul(self.seen, matmul(self.seen.T, centred)), axis=0)
+            outside = norm(centred - matmul(self.seen, matmul(self.seen.T, centred)), axis=0)
             rounding = 100 * epsilon(mean) * (norm(values, 0) + norm(mean))
-            return jnp.where(unseen > rounding, unseen * self.prior, 0)
+            return jnp.where(outside > rounding, outside * self.prior, 0)
 
         rest = when(self.prior != 0, from_prior, jnp.zeros_like(values[0]))
         return jnp.hypot(norm(matmul(self.root, centred), axis=0), rest)
@@ -58,7 +58,8 @@ def covariance(solution: Solution, even_penalty: bool) -> Covariance:
     """From a solution's triangular factor."""
     inverse, units, alpha = solution.inverse, len(solution.coef), lax.stop_gradient(solution.alpha)
     eye = identity(inverse.scale)
-    root, seen, span = inverse.root(), inverse.outward(eye), inverse.span
+    root, seen, span = inverse.root(), inverse.from_span(eye), inverse.span
+    # The prior is needed if the factor leaves some directions out.
     partial: Any = nullity(inverse) > 0
     gain = jnp.where(even_penalty, lax.rsqrt(alpha), jnp.inf)
     if span is not None:

@@ -19,7 +19,7 @@ from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, predict
 from jaxelm.readout.calibration import calibrate
 from jaxelm.readout.held_out import choose_by_folds, deal_folds
-from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, conclude
+from jaxelm.readout.least_squares import FitInfo, check_memory, check_penalty, report
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import staged
 from jaxelm.table.naming import by_name
@@ -131,22 +131,22 @@ def fit_readout(
     groups: np.ndarray | None = None,
 ) -> tuple[Model, FitInfo]:
     """`fit` on checked arguments, for recipes. `groups` are concrete numbers from `as_groups`."""
-    members = None
+    fold_rows = None
     if alpha is None and groups is not None:
         if not groups.any():
             raise ValueError("groups has one label; expected two or more, to hold one out.")
-        members = deal_folds(groups, len(groups), min(_FOLDS, groups.max() + 1))
-    return _fit_readout(basis, data, Penalty(alpha, penalty_weights), members, intercept, method)
+        fold_rows = deal_folds(groups, len(groups), min(_FOLDS, groups.max() + 1))
+    return _fit_readout(basis, data, Penalty(alpha, penalty_weights), fold_rows, intercept, method)
 
 
 @staged("intercept", "method")
 def _fit_readout(
-    basis: Basis, data: Data, penalty: Penalty, members: Any, intercept: bool, method: str
+    basis: Basis, data: Data, penalty: Penalty, fold_rows: Any, intercept: bool, method: str
 ) -> tuple[Model, FitInfo]:
     rows = data.rows(dtype := float_type(basis, data.numbers))
-    if members is not None:
+    if fold_rows is not None:
         padded = as_problem(basis, data.padded().rows(dtype))
-        penalty = penalty._replace(alpha=choose_by_folds(padded, penalty, members, intercept))
+        penalty = penalty._replace(alpha=choose_by_folds(padded, penalty, fold_rows, intercept))
     solution = solve(as_problem(basis, rows), penalty, intercept, method)
     return as_model(basis, solution, penalty, rows.valid, rows, data)
 
@@ -169,10 +169,10 @@ def as_model(
 
     A classifier is calibrated on `sample`, from its training rows.
     """
-    readout, info = conclude(solution, penalty, valid, form.output_shape)
+    readout, info = report(solution, penalty, valid, form.output_shape)
     model = Model(basis, *readout)
     if form.classes is None:
         return model, info
-    rows, weights = pad_rows((predict(model, sample.x), sample.targets), sample.weights, 4)
+    rows, weights = pad_rows((predict(model, sample.x), sample.targets), sample.weights, growth=4)
     scale, offset = calibrate(readout[:2], *rows, weights, solution.freedom, solution.observations)
     return replace(model, intercept=offset, scale=scale, classes=form.classes), info

@@ -86,28 +86,28 @@ def cross_validate(
         0
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
-    members = deal_folds(
+    fold_rows = deal_folds(
         as_groups(groups, len(data.y)), len(data.y), checks.size("folds", folds, least=2)
     )
     basis, penalty = check_fit(basis, data, None, penalty_weights, max_bytes, folds=folds)
     penalty = penalty._replace(alpha=alphas)
     intercept = checks.flag("intercept", intercept)
-    return _cross_validate(basis, data.padded(), penalty, members, intercept)
+    return _cross_validate(basis, data.padded(), penalty, fold_rows, intercept)
 
 
 @compiled("intercept")
 def _cross_validate(
-    basis: Basis, data: Data, penalty: Penalty, members: Array, intercept: bool
+    basis: Basis, data: Data, penalty: Penalty, fold_rows: Array, intercept: bool
 ) -> FoldInfo:
     rows, problem, penalty = set_up(basis, data, penalty)
     deviation = lax.stop_gradient(rows.target_moments()[1].max())
-    shares = fold_weights(problem, members).sum(axis=1) / rows.weights.sum()
+    shares = fold_weights(problem, fold_rows).sum(axis=1) / rows.weights.sum()
     valid = rows.valid & (jnp.count_nonzero(shares) > 1)
     valid &= jax.vmap(lambda alpha: valid_penalty(Penalty(alpha, penalty.weights)))(penalty.alpha)
     fixed = lax.stop_gradient((problem, penalty))
-    parts, statuses, _ = score_folds(*fixed, members, deviation, intercept)
+    parts, statuses, _ = score_folds(*fixed, fold_rows, deviation, intercept)
     formula = functools.partial(_by_refits, intercept)
-    parts = derived_as(formula, parts, (problem, penalty), (members, deviation))
+    parts = derived_as(formula, parts, (problem, penalty), (fold_rows, deviation))
     parts = nan_unless(valid[None], parts)
     squares = deviation * lax.optimization_barrier(deviation * parts)
     overflow = first_failure((jnp.isfinite(squares).all(axis=0), Status.NOT_FINITE))
@@ -117,19 +117,19 @@ def _cross_validate(
 
 
 def _by_refits(
-    intercept: bool, problem: Problem, penalty: Penalty, members: Array, deviation: Array
+    intercept: bool, problem: Problem, penalty: Penalty, fold_rows: Array, deviation: Array
 ) -> Array:
-    """The same parts from the rows, for their derivatives."""
+    """Each fold's part of the score, by one fit for each fold and penalty. It gives derivatives."""
 
-    def part(members: Array, alpha: Array) -> Array:
-        others = problem.weights.at[members].set(0, mode="drop", wrap_negative_indices=False)
+    def part(fold_rows: Array, alpha: Array) -> Array:
+        others = problem.weights.at[fold_rows].set(0, mode="drop", wrap_negative_indices=False)
         solution = solve(problem._replace(weights=others), penalty._replace(alpha=alpha), intercept)
         origin = zeros_like(solution.means)
         squares = residual_moments(
-            take_fold(problem, members), origin, solution[:2], unit=deviation
+            take_fold(problem, fold_rows), origin, solution[:2], unit=deviation
         )[3]
         return squares.mean() / problem.weights.sum()
 
     return lax.map(
-        lambda members: lax.map(functools.partial(part, members), penalty.alpha), members
+        lambda fold_rows: lax.map(functools.partial(part, fold_rows), penalty.alpha), fold_rows
     )

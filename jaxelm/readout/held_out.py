@@ -33,49 +33,49 @@ def deal_folds(group: np.ndarray | None, rows: int, folds: int) -> np.ndarray:
         fold = np.arange(rows) % folds
     else:
         sizes = np.bincount(group)
-        homes, loads = np.zeros_like(sizes), np.zeros(folds)
+        fold_of_group, loads = np.zeros_like(sizes), np.zeros(folds)
         for index in np.argsort(-sizes, kind="stable"):
-            homes[index] = loads.argmin()
-            loads[homes[index]] += sizes[index]
-        fold = homes[group]
+            fold_of_group[index] = loads.argmin()
+            loads[fold_of_group[index]] += sizes[index]
+        fold = fold_of_group[group]
     counts = np.bincount(fold)
     if len(counts) < folds:
         what = "rows" if group is None else "groups"
         raise ValueError(f"folds is {folds}; expected at most the number of {what}, {len(counts)}.")
     length = padded_count(np.empty(counts.max()))
-    members = np.full((folds, length), -1, np.int32)
-    members[np.arange(length)[None] < counts[:, None]] = np.argsort(fold, kind="stable")
-    return members
+    fold_rows = np.full((folds, length), -1, np.int32)
+    fold_rows[np.arange(length)[None] < counts[:, None]] = np.argsort(fold, kind="stable")
+    return fold_rows
 
 
 @compiled("intercept")
-def choose_by_folds(problem: Problem, penalty: Penalty, members: Array, intercept: bool) -> Array:
+def choose_by_folds(problem: Problem, penalty: Penalty, fold_rows: Array, intercept: bool) -> Array:
     """The penalty of least held-out error. It is NaN if fewer than two folds have any weight."""
     problem, penalty = lax.stop_gradient((problem, cast(penalty, problem.targets.dtype)))
     # Every output counts alike, whatever its units.
     deviations = Rows(*problem[1:]).target_moments()[1]
-    parts, statuses, alphas = score_folds(problem, penalty, members, deviations, intercept)
+    parts, statuses, alphas = score_folds(problem, penalty, fold_rows, deviations, intercept)
     ok = (statuses == Status.OK.value).all(axis=0)
     # The least penalty that the folds can resolve may be too small for all rows together.
     best = jnp.where(ok & jnp.roll(ok, -1), parts.sum(axis=0), jnp.inf).argmin()
     return nan_unless(
-        jnp.count_nonzero(fold_weights(problem, members).any(axis=1)) > 1, alphas[best]
+        jnp.count_nonzero(fold_weights(problem, fold_rows).any(axis=1)) > 1, alphas[best]
     )
 
 
-def fold_weights(problem: Problem, members: Array) -> Array:
+def fold_weights(problem: Problem, fold_rows: Array) -> Array:
     """The weights of the rows of one fold or of several, with zeros for their padding."""
-    return jnp.where(members >= 0, problem.weights[members], 0)
+    return jnp.where(fold_rows >= 0, problem.weights[fold_rows], 0)
 
 
-def take_fold(problem: Problem, members: Array) -> Problem:
+def take_fold(problem: Problem, fold_rows: Array) -> Problem:
     """The problem of one fold's rows."""
-    pairs = take_rows(problem.pairs, jnp.maximum(members, 0))
-    return Problem(problem.expand, *pairs, fold_weights(problem, members))
+    pairs = take_rows(problem.pairs, jnp.maximum(fold_rows, 0))
+    return Problem(problem.expand, *pairs, fold_weights(problem, fold_rows))
 
 
 def score_folds(
-    problem: Problem, penalty: Penalty, members: Array, deviation: Array, intercept: bool
+    problem: Problem, penalty: Penalty, fold_rows: Array, deviation: Array, intercept: bool
 ) -> tuple[Array, Array, Array]:
     """Each fold's part of the score and its status, both `(folds, penalties)`, and the penalties.
 
@@ -86,13 +86,15 @@ def score_folds(
     root = deviation.reshape(1, -1) * jnp.sqrt(problem.weights.sum())
     size = chunk_rows(problem.width, least=4 * problem.width)
 
-    def forward(before: Moments, members: Array) -> tuple[Moments, tuple[Moments, Moments]]:
-        own = moments_of(take_fold(problem, members), size)
+    # A fold is fitted on all the others. A scan forward joins the folds before it, and a scan
+    # backward those after it, so that the joins grow only in step with the number of folds.
+    def forward(before: Moments, fold_rows: Array) -> tuple[Moments, tuple[Moments, Moments]]:
+        own = moments_of(take_fold(problem, fold_rows), size)
         return before.join(own), (before, own)
 
     def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
         before, own = pair
-        summary = exact_summary(*before.join(after), folds=1 + members.size // size)
+        summary = exact_summary(*before.join(after), roundings=1 + fold_rows.size // size)
         means = jnp.concatenate(prepare(summary, outputs, intercept).means)
         matrix, targets = jnp.split(own.about(means)[:, 1:], [problem.units], axis=1)
 
@@ -108,8 +110,8 @@ def score_folds(
         spectrum = decompose(summary, outputs, intercept)
         return after.join(own), jax.vmap(lambda alpha: score(spectrum.solve(alpha)))(alphas)
 
-    whole, pairs = lax.scan(forward, empty, members)
+    everything, pairs = lax.scan(forward, empty, fold_rows)
     if (alphas := penalty.alpha) is None:
-        low, high = decades(norm(whole.triangle[:, 1:-outputs], axis=0), penalty.weights)
+        low, high = decades(norm(everything.triangle[:, 1:-outputs], axis=0), penalty.weights)
         alphas = 10 ** jnp.linspace(jnp.ceil(high), jnp.floor(low), _CANDIDATES)
     return *lax.scan(backward, empty, pairs, reverse=True)[1], alphas

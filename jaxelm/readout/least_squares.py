@@ -136,15 +136,16 @@ def valid_penalty(penalty: Penalty) -> Array:
     return all_finite(jax.tree.map(jnp.sqrt, penalty[:3]))
 
 
-def conclude(
+def report(
     solution: Solution, penalty: Penalty, valid: Any, shape: tuple[int, ...]
 ) -> tuple[tuple[Array, Array, Array], FitInfo]:
-    """The coefficients, intercept and targets' deviation for outputs of `shape`, and the report."""
-    return _conclude(solution._replace(inverse=None), penalty, valid, shape)  # type: ignore[arg-type]
+    """The coefficients, intercept and targets' deviation for outputs of `shape`, and the info."""
+    # The factors are left behind, so that their form compiles no further program.
+    return _report(solution._replace(inverse=None), penalty, valid, shape)  # type: ignore[arg-type]
 
 
 @compiled("shape", cold=True)
-def _conclude(solution: Solution, penalty: Penalty, valid: Array, shape: tuple[int, ...]) -> Any:
+def _report(solution: Solution, penalty: Penalty, valid: Array, shape: tuple[int, ...]) -> Any:
     valid &= valid_penalty(penalty)
     evidence = nan_unless(valid, solution.evidence(cast(penalty, solution.coef.dtype)))
     info = FitInfo(
@@ -164,5 +165,5 @@ def _ridge(data: Data, penalty: Penalty, method: str) -> tuple[Array, FitInfo]:
     rows = data.rows(float_type(data.numbers))
     problem = Problem(jax.tree_util.Partial(jnp.asarray), rows.x.value, *rows[1:])
     solution = solve(problem, penalty, False, method)
-    (coef, *_), info = conclude(solution, penalty, rows.valid, data.output_shape)
+    (coef, *_), info = report(solution, penalty, rows.valid, data.output_shape)
     return coef, info

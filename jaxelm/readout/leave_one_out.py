@@ -79,7 +79,8 @@ def over_penalties(
     The errors carry first derivatives in the problem and the penalties.
     """
     errors, accurate = _all_at_once(*lax.stop_gradient((problem, alphas)), spectrum, intercept)
-    # Beyond first order, a moving problem reaches the directions that the spectrum lacks.
+    # Beyond first order, a moving problem reaches the directions that the spectrum lacks. This
+    # factor of one makes those higher derivatives NaN.
     lacking = spectrum.resolved.sum() < problem.units
     one = no_derivative(jnp.ones((), errors.dtype), (problem, alphas), where=lacking)
     formula = functools.partial(_one_by_one, intercept)
@@ -91,7 +92,7 @@ def _interpolates(spectrum: Spectrum, alpha: Array) -> Array:
     least = jnp.where(spectrum.resolved, spectrum.values, jnp.inf).min()
     relative = jnp.where(spectrum.resolved, spectrum.rounding / spectrum.values, 0).max()
     sharp = (relative < tolerance(relative.dtype) / 10) | (jnp.sqrt(alpha) < least)
-    return (spectrum.resolved.sum() == spectrum.room) & sharp
+    return (spectrum.resolved.sum() == spectrum.largest_rank) & sharp
 
 
 def _held_back(spectrum: Spectrum, alpha: Array) -> Array:
@@ -111,6 +112,7 @@ def _all_at_once(
     projection -= matmul(spectrum.overlap, projection)
 
     def filters(alpha: Array) -> tuple[Array, Array, Array]:
+        """Whether to subtract from one, and each direction's share of the gaps and residuals."""
         factor = Diagonal(spectrum, spectrum.gains(alpha))
         interpolates, held = _interpolates(spectrum, alpha), _held_back(spectrum, alpha)
         return (
@@ -138,12 +140,12 @@ def _all_at_once(
         residuals = matmul(left, to_residuals.reshape(rank, -1)).reshape(len(left), outputs, -1)
         residuals += (targets / length[None])[..., None] * base[None, None]
         # A row that outweighs the others holds more than its share of the rounding.
-        bulk = matmul(left**2, jnp.square(spectrum.values / norm(values)))
-        bulk = jnp.sqrt(1 + 4 * rank * bulk)[:, None]
-        lever = bulk * jnp.sqrt(jnp.abs(1 - base[None] * gaps))
-        gap_error = bulk * jnp.sqrt(gap_error) + 4 * eps * base[None]
+        row_size = matmul(left**2, jnp.square(spectrum.values / norm(values)))
+        row_size = jnp.sqrt(1 + 4 * rank * row_size)[:, None]
+        exposure = row_size * jnp.sqrt(jnp.abs(1 - base[None] * gaps))
+        gap_error = row_size * jnp.sqrt(gap_error) + 4 * eps * base[None]
         return _leave_out(
-            weights, residuals, lever[:, None] * residual_error[None], gaps, gap_error
+            weights, residuals, exposure[:, None] * residual_error[None], gaps, gap_error
         )
 
     return problem.sum(term, size).finish(length)
@@ -176,6 +178,7 @@ def of_solution(
     fixed, solution = lax.stop_gradient((problem, solution))
     errors, accurate = over_prefixes(fixed, solution, intercept)
     formula = functools.partial(_textbook, intercept)
+    # The model is not taken to interpolate, so nothing is held back.
     constants = (
         solution.inverse.root().T,
         solution.means,
@@ -203,12 +206,14 @@ def _textbook(
     factor, which cancels.
     """
     total = problem.weights.sum()
-    level = intercept * lax.rsqrt(lax.stop_gradient(total))
+    constant = intercept * lax.rsqrt(lax.stop_gradient(total))
     size = chunk_rows(problem.width, least=512)
 
     def white(pairs: Any) -> tuple[Array, Array]:
         matrix, targets = problem.centred(pairs, means)
-        columns = jnp.hstack([jnp.full((targets.shape[1], 1), level), matmul(matrix.T, whitener)])
+        columns = jnp.hstack(
+            [jnp.full((targets.shape[1], 1), constant), matmul(matrix.T, whitener)]
+        )
         return columns, targets.T / length.max()
 
     def moments(pairs: Any, weights: Array) -> list[Array]:
@@ -251,28 +256,28 @@ def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tupl
 
     def whitened(pairs: Any, weights: Array) -> tuple[Array, Array]:
         matrix, targets = _centred_chunk(problem, pairs, weights, solution.means)
-        return inverse.half(matrix.T).T, targets / length[None]
+        return inverse.whiten(matrix.T).T, targets / length[None]
 
-    # The whole fit's coefficients would carry the rounding of late columns into early prefixes.
+    # The full fit's coefficients would carry the rounding of late columns into early prefixes.
     def project(pairs: Any, weights: Array) -> Array:
         white, targets = whitened(pairs, weights)
         return matmul(targets.T, white)
 
     projection = problem.sum(project, size)
-    reach = jnp.hypot(inverse.scale, jnp.sqrt(solution.total) * solution.means[0])
-    rounding = eps * norm(inverse.half(jnp.diag(reach)), axis=1)
+    column_sizes = jnp.hypot(inverse.scale, jnp.sqrt(solution.total) * solution.means[0])
+    rounding = eps * norm(inverse.whiten(jnp.diag(column_sizes)), axis=1)
     entry_error = rounding / jnp.sqrt(jnp.arange(1, units + 1, dtype=length.dtype))
     residual_error = jnp.sqrt(jnp.cumsum(jnp.square(entry_error[None] * projection), axis=1))
 
     def term(pairs: Any, weights: Array) -> _Sums:
         white, targets = whitened(pairs, weights)
-        levers = (intercept * weights / solution.total)[:, None] + jnp.cumsum(white**2, axis=1)
+        leverages = (intercept * weights / solution.total)[:, None] + jnp.cumsum(white**2, axis=1)
         residuals = targets[..., None] - jnp.cumsum(white[:, None] * projection[None], axis=2)
         gap_error = (
             4 * jnp.sqrt(jnp.cumsum(jnp.square(white * entry_error[None]), axis=1)) + 4 * eps
         )
-        error = jnp.sqrt(levers)[:, None] * residual_error[None] + gap_error[:, None]
-        return _leave_out(weights, residuals, error, 1 - levers, gap_error)
+        error = jnp.sqrt(leverages)[:, None] * residual_error[None] + gap_error[:, None]
+        return _leave_out(weights, residuals, error, 1 - leverages, gap_error)
 
     errors, accurate = problem.sum(term, size).finish(length)
     # Pinning a null space mixes the columns, after which no block is the factor of a prefix.

@@ -26,7 +26,7 @@ from jaxelm.readout.selection import Candidates, in_target_units
 from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
 
-# A column that keeps less than this many roundings of its length adds nothing new.
+# A column adds nothing new if the chosen ones leave less of its length than this many epsilons.
 _DEPENDENT = 100
 # The factor is units × units even where the rows are few.
 _check = functools.partial(check_fit, per_output=False, square=True)

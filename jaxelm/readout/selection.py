@@ -96,6 +96,8 @@ def path(
     basis, penalty = check_fit(basis, data, None, penalty_weights, max_bytes)
     penalty = penalty._replace(alpha=alphas)
     units, dtype = count_units(basis, data.x), float_type(basis, data.numbers)
+    # Each model holds a copy of the basis and a few of its readout, a classifier also its scores,
+    # and with penalty weights each has factors of its own.
     numbers = sum(jnp.size(leaf) for leaf in jax.tree.leaves(basis))
     numbers += 4 * (units + (len(data.y) if classes else 0)) * max(data.output_shape, default=1)
     numbers += 0 if penalty_weights is None else 8 * units**2
@@ -120,6 +122,7 @@ def check_alphas(alphas: Any) -> Any:
 def in_target_units(score: Array, solution: Solution) -> Array:
     """The mean squared error of a score relative to the largest target's variance."""
     deviation = solution.length.max() / jnp.sqrt(solution.total)
+    # The barrier keeps the compiler from squaring the deviation first, which could overflow.
     return deviation * lax.optimization_barrier(deviation * score)
 
 
@@ -128,7 +131,7 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
     rows, problem, penalty = set_up(basis, data, penalty)
     alphas, factors = penalty[:2]
 
-    def report(solution: Solution, score: Array, accurate: Array) -> tuple[Model, PathInfo]:
+    def candidate(solution: Solution, score: Array, accurate: Array) -> tuple[Model, PathInfo]:
         penalty, loo = Penalty(solution.alpha, factors), in_target_units(score, solution)
         model, info = as_model(basis, solution, penalty, rows.valid, rows, data)
         accurate &= jnp.isfinite(loo)
@@ -137,14 +140,14 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
         return model, PathInfo(**vars(info) | {"status": status}, loo=loo, score=score)
 
     def by_factor(alpha: Array) -> tuple[Model, PathInfo]:
-        solution = solve(problem, Penalty(alpha, factors), intercept, "whole")
-        return report(solution, *of_solution(problem, alpha * factors, solution, intercept))
+        solution = solve(problem, Penalty(alpha, factors), intercept, "triangular")
+        return candidate(solution, *of_solution(problem, alpha * factors, solution, intercept))
 
-    def by_spectrum(alpha: Array, *scored: Array) -> tuple[Model, PathInfo]:
+    def by_spectrum(alpha: Array, *leave_one_out: Array) -> tuple[Model, PathInfo]:
         solution = spectrum.solve(lax.stop_gradient(alpha))
         formula = functools.partial(_readout, intercept)
         moving = derived_as(formula, solution[:4], (problem, alpha), ())
-        return report(Solution._make((*moving, alpha, *solution[5:])), *scored)
+        return candidate(Solution._make((*moving, alpha, *solution[5:])), *leave_one_out)
 
     if factors is not None:
         # No one set of directions makes every such penalty diagonal, if some weight is zero.
@@ -155,4 +158,5 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
 
 
 def _readout(intercept: bool, problem: Problem, alpha: Array) -> tuple[Array, ...]:
+    """The parts of a solution that carry derivatives, from a solve of their own."""
     return solve(problem, Penalty(alpha), intercept)[:4]

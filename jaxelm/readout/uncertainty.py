@@ -219,9 +219,9 @@ def _sample(key: Array, posterior: Posterior, count: int) -> Model:
     model, (root, seen, prior, _) = posterior.model, posterior.inverse
 
     def draw(normal: Array) -> Model:
-        level, along, beyond = jnp.split(normal * posterior.noise[None], [1, 1 + len(root)])
+        of_mean, along, beyond = jnp.split(normal * posterior.noise[None], [1, 1 + len(root)])
         change = matmul(root.T, along) + prior * (beyond - matmul(seen, matmul(seen.T, beyond)))
-        offset = posterior.level * level[0] - matmul(posterior.mean, change)
+        offset = posterior.level * of_mean[0] - matmul(posterior.mean, change)
         return replace(model, coef=model.coef + change, intercept=model.intercept + offset)
 
     shape = count, 1 + sum(root.shape), *posterior.noise.shape
@@ -253,7 +253,7 @@ def _fit_posterior(
 ) -> tuple[Posterior, FitInfo]:
     rows = data.rows(float_type(basis, data.numbers))
     problem = as_problem(basis, rows)
-    solution = solve(problem, penalty, intercept, "whole")
+    solution = solve(problem, penalty, intercept, "triangular")
     fitted = as_model(basis, solution, penalty, rows.valid, rows, data)
     return as_posterior(*fitted, solution, penalty, when_traced(lambda: problem, None), intercept)
 
@@ -276,17 +276,22 @@ def as_posterior(
         formula = functools.partial(_from_rows, intercept)
         parts = derived_as(formula, parts, (source, diagonal), (spread.root, solution.means))
     root, mean = parts[:2]
-    level, shrinkage = no_derivative(parts[2:], (source, penalty), not known or spread.prior != 0)
+    mean_deviation, shrinkage = no_derivative(
+        parts[2:], (source, penalty), not known or spread.prior != 0
+    )
 
     noise = solution.noise(penalty)
     if penalty.noise is None:
         rank = len(inverse.scale) - nullity(inverse)
         spare = solution.observations - intercept - rank + shrinkage
+        # The degrees of freedom left over come from a subtraction, and must exceed its rounding.
         resolved = spare > 1000 * len(inverse.scale) * epsilon(spare)
         noise = jnp.where(resolved, solution.residual / jnp.sqrt(spare), jnp.nan)
     noise = nan_unless(info.status != Status.BAD_INPUT.value, noise).reshape(model.intercept.shape)
     status = combine(info.status, first_failure((all_finite(noise), Status.INACCURATE)))
-    posterior = Posterior(model, noise, solution.alpha, mean, level, spread._replace(root=root))
+    posterior = Posterior(
+        model, noise, solution.alpha, mean, mean_deviation, spread._replace(root=root)
+    )
     return posterior, replace(info, status=status)
 
 
@@ -296,7 +301,7 @@ def _shrinkage(root: Array, diagonal: Array) -> Array:
 
 @functools.partial(jax.checkpoint, static_argnums=0)
 def _from_rows(intercept: bool, problem: Problem, diagonal: Array, root: Array, means: Any) -> Any:
-    """The covariance's root, the mean, the level and the shrinkage, for their derivatives."""
+    """The covariance's root, the mean, `Posterior.level` and the shrinkage, for derivatives."""
     lower, mean = whitened_factor(problem, diagonal, root, means, intercept)
     root = solve_triangular(lower, root, lower=True)
     return root, mean, intercept / jnp.sqrt(problem.weights.sum()), _shrinkage(root, diagonal)

@@ -319,7 +319,7 @@ def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitI
     moments, reservoir = stream_state.gather(state)
     units = count_units(state.basis, state.waiting.x)
     solve = functools.partial(
-        solve_moments, moments, units, intercept=intercept, folds=len(state.levels.tally)
+        solve_moments, moments, units, intercept=intercept, roundings=len(state.levels.tally)
     )
     solution = for_each_output(solve, cast(penalty, state.fade.dtype))
     sample = state.waiting if reservoir is None else reservoir.sample()

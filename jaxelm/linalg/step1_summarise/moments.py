@@ -1,4 +1,7 @@
-"""An exact summary that takes in more rows, forgets old ones and joins others."""
+"""Step 1 by Householder QR: a triangle that takes in more rows, forgets old ones and joins others.
+
+The QR route, the folds of a cross-validation and streams all use it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +14,9 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, triangulate
 from jaxelm.runtime.chunks import fold_chunks
 
-# Below this width, panels take longer to compile than they save.
+# From `_WIDE` columns on, QR goes in panels of at least `_PANEL`, which skip the triangle's zeros.
+# At 2,048 units that was measured to save a third of a join. Narrower triangles save less time
+# than the panels take to compile.
 _WIDE, _PANEL = 2000, 256
 
 
@@ -19,7 +24,8 @@ class Moments(NamedTuple):
     """The triangular factor of `√weights · [1, [matrix, targets] − shift]`.
 
     `shift` follows the column means, so a stream may drift far from where it began.
-    `tally` is as in `Summary`, with each row counted by how much of it is remembered.
+    `tally` holds the total weight, and the numbers of positive and of fractional weights. Each row
+    counts in it by how much of the row is remembered.
     """
 
     shift: Array
@@ -43,8 +49,8 @@ class Moments(NamedTuple):
     ) -> "Moments":
         """With more rows, given as `[matrix, targets]` transposed, and how much each is kept.
 
-        Unless it is to `centre` them, the shift stays zero and so does the column of ones, on which
-        a reflection would only mix large rows into small ones.
+        If `centre` is false, the shift stays zero, and zeros stand in for the column of ones: a
+        reflection on that would only mix large rows into small ones.
         """
         kept, tally = weights * decay, self.tally + tally_weights(weights, decay)
         # A row of weight zero must add nothing, even where its features overflow.
@@ -112,17 +118,18 @@ def _by_panels(top: Array, columns: Array) -> Array:
 @_factor.defjvp
 def _factor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Only `RᵀR` matters, so the tangent need not be triangular, and it exists at any rank."""
-    q, triangle = _held_qr(jnp.concatenate(primals))
+    q, triangle = _qr_without_derivative(jnp.concatenate(primals))
     return triangle, matmul(q.T, jnp.concatenate(tangents))
 
 
 @jax.custom_jvp
-def _held_qr(rows: Array) -> tuple[Array, Array]:
+def _qr_without_derivative(rows: Array) -> tuple[Array, Array]:
+    """A QR that refuses to be differentiated, since a second derivative would be wrong."""
     return tuple(jnp.linalg.qr(rows))  # type: ignore[return-value]
 
 
-@_held_qr.defjvp
-def _held_qr_jvp(primals: Any, tangents: Any) -> Any:
+@_qr_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise TypeError(
         "a stream has only first derivatives in its basis and its rows. Use jaxelm.fit for more."
     )

@@ -3,7 +3,7 @@
 A Gram matrix is rounded against the length of its columns, which buries their small differences.
 So the directions that the columns share are taken out first, with a triangular preconditioner
 from a sketch of the rows (as in Blendenpik: Avron, Maymounkov and Toledo, 2010). What is left is
-short, and its Gram matrix keeps the detail. Passes that repeat this with a whole factor are
+short, and its Gram matrix keeps the detail. Passes that repeat this with a complete factor are
 shifted Cholesky QR (Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa, 2020).
 """
 
@@ -34,7 +34,9 @@ from jaxelm.runtime.chunks import MOST_TERMS, additions_in_turn, few_at_once, pe
 from jaxelm.runtime.sharding import device_count
 from jaxelm.runtime.stages import compiled
 
+# A sketch has at least this many rows, and eight for each column that it preconditions.
 _SKETCH_ROWS = 1024
+# No pivot of a preconditioner is below this many times machine epsilon, so it can be inverted.
 _FLOOR_IN_EPS = 32
 # A product loses digits with its length, so on any device one sums at most this many rows.
 _PRODUCT_ROWS = 2048
@@ -56,20 +58,20 @@ def by_sketch(problem: Problem, sample: bool) -> Summary:
     To `sample` the rows saves a pass. It can miss where a narrow unit lives, and the summary then
     comes out inexact or overflows.
     """
-    leading = _leading(problem.units)
+    leading = _leading_columns(problem.units)
     sketch = _sketch(problem, max(_SKETCH_ROWS, 8 * leading), sample)
     return _summarise(problem, *_factor_sketch(sketch, leading))
 
 
 def by_preconditioner(problem: Problem, rough: Summary) -> Summary:
-    """A summary with every column preconditioned by an earlier one that is all triangle."""
+    """A summary with every column preconditioned by an earlier one in triangular form."""
     return _summarise(problem, rough.shift, *_regular_factor(rough.rows))
 
 
 @compiled("units", cold=True)
-def squared(summary: Summary, units: int) -> Summary:
+def in_gram_form(summary: Summary, units: int) -> Summary:
     """An exact summary in the form of `by_sketch`'s, which is ten times cheaper to factor."""
-    rows, rest = jnp.split(summary.rows, [leading := _leading(units)])
+    rows, rest = jnp.split(summary.rows, [leading := _leading_columns(units)])
     spread = norm(rest[:, leading:], axis=0)
     rest = rest[:, leading:] / nonzero(spread)[None]
     roundoff = _roundoff(jnp.asarray(len(rest), rows.dtype), len(rest))
@@ -80,8 +82,11 @@ def squared(summary: Summary, units: int) -> Summary:
 
 
 @compiled()
-def completed(summary: Summary) -> Summary:
-    """A summary as all triangle, fit only to precondition: the identity, if it overflowed."""
+def in_triangular_form(summary: Summary) -> Summary:
+    """A summary with its Gram matrix factored too. It is accurate enough only to precondition.
+
+    If the summary overflowed, the triangle is the identity.
+    """
     lower, _ = _shifted_cholesky(summary.gram, summary.roundoff)
     rest = jnp.pad(lower.T * summary.spread[None], ((0, 0), (len(summary.rows), 0)))
     rows = jnp.concatenate([summary.rows, rest])
@@ -90,13 +95,20 @@ def completed(summary: Summary) -> Summary:
     return replace(summary, rows=rows, gram=none, spread=none.ravel(), perturbation=rows)
 
 
-def _leading(units: int) -> int:
-    # Random features decay fast: a few of them explain most of the rest, for little more work.
+def _leading_columns(units: int) -> int:
+    """How many columns a sketch preconditions, with the column of ones.
+
+    Random features are much alike: a few of them explain most of the rest, for little more work.
+    """
     return 1 + min(units // 8, 16 + units // 16)
 
 
 def _roundoff(rows: Array, size: int) -> Array:
-    """Of a Gram matrix summed in chunks. Rounding errors add up like a random walk."""
+    """The relative rounding error of a Gram matrix whose rows were summed in chunks of `size`.
+
+    Errors add up like a random walk, whose steps are the additions that follow one another: those
+    of chunks within a group, of the groups, and of the terms within one product.
+    """
     chunks = rows / size
     steps = jnp.minimum(chunks, MOST_TERMS) + jnp.minimum(chunks / MOST_TERMS, MOST_TERMS)
     steps += additions_in_turn(jnp.minimum(rows, size))
@@ -136,6 +148,7 @@ def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summa
 
 @compiled()
 def _gram_pass(shared: Any, pairs: Any, weights: Array) -> Any:
+    """The blocks of the preconditioned Gram matrix of some rows, and their `Summary.tally`."""
     expand, shift, scale, factor = shared
     problem = Problem(expand, *pairs, weights)
     whiten = None if factor is None else _whitener(scale, factor)
@@ -154,8 +167,10 @@ def _gram_pass(shared: Any, pairs: Any, weights: Array) -> Any:
 def _from_gram(
     blocks: Any, tally: Array, shift: Array, scale: Any, factor: Any, outputs: int
 ) -> Summary:
+    """The summary of a pass: the leading columns are factored, and the rest stay a Gram matrix."""
     gram, width, dtype = join_gram(blocks), 1 + len(shift), shift.dtype
     if factor is None or len(factor) < width:
+        # The pass put the targets first.
         gram = jnp.roll(gram, -outputs, axis=(0, 1))
     roundoff, spread = _roundoff(tally[1], _PRODUCT_ROWS), jnp.sqrt(jnp.diagonal(gram))
     gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
@@ -173,7 +188,7 @@ def _from_gram(
         perturbation=jnp.sqrt(jitter / roundoff) * factor,
         roundoff=roundoff,
         tally=tally,
-        folds=jnp.ones((), dtype),
+        roundings=jnp.ones((), dtype),
     )
 
 
@@ -218,7 +233,7 @@ def _sketch(problem: Problem, size: int, sample: bool) -> Array:
         columns = problem.columns(pairs, factors)
         if device_count(problem.rows) == 1:
             return columns
-        # What crosses between devices is folded down to a square.
+        # What crosses between devices is summed down to a square.
         columns = jnp.pad(columns, ((0, 0), (0, -len(factors) % len(columns))))
         return columns.reshape(len(columns), -1, len(columns)).sum(axis=1)
 
@@ -228,7 +243,10 @@ def _sketch(problem: Problem, size: int, sample: bool) -> Array:
 
 
 def _shifted_cholesky(gram: Array, roundoff: Any) -> tuple[Array, Array]:
-    """The lower factor of a Gram matrix with entries up to 1, and the jitter that it took."""
+    """The lower factor of a Gram matrix with entries up to 1, and the jitter that it took.
+
+    The jitter on the diagonal starts at `roundoff`, and grows eightfold until Cholesky succeeds.
+    """
     eye = identity(gram)
 
     def attempt(last: tuple[Array, Array]) -> tuple[Array, Array]:

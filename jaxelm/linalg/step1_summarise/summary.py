@@ -15,8 +15,13 @@ from jaxelm.runtime.blocks import fold_blocks
 from jaxelm.runtime.sharding import device_count
 from jaxelm.runtime.stages import compiled
 
+# One QR takes at most this many numbers and this many rows, which bounds its memory.
 _QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
-_MOST_FOLDS, _LONG_WORK = 128, 2**34
+# Each chunk rounds the triangle again, and those errors add up. So chunks grow past the bounds
+# above where there would be more than this many.
+_MOST_CHUNKS = 128
+# From this many rows × columns², the work goes block by block, so that Ctrl-C is heard.
+_LONG_WORK = 2**34
 
 
 class Span(NamedTuple):
@@ -50,7 +55,7 @@ class Summary:
         perturbation: `P`, such that rounding moved `rowsᵀ rows` by `Pᵀ E P`.
         roundoff: the size of `E`'s entries, and of the errors in `gram`.
         tally: the total weight, and the numbers of positive and of fractional weights.
-        folds: how many times `rows` was rounded as it took in more data.
+        roundings: how many times `rows` was rounded as it took in more data.
         span: the coordinates of all this, if the problem is wide.
         compression: how many rows were mixed into each, if the summary is only to precondition.
     """
@@ -62,36 +67,38 @@ class Summary:
     perturbation: Array
     roundoff: Array
     tally: Array
-    folds: Array
+    roundings: Array
     span: Span | None = field(default=None, kw_only=True)
     compression: Any = field(default=None, kw_only=True)
 
 
-def exact_summary(shift: Array, triangle: Array, tally: Array, folds: Any = 1) -> Summary:
-    """The summary that a whole triangular factor gives."""
-    none, (zero, folds) = triangle[:0], (jnp.asarray(n, triangle.dtype) for n in (0, folds))
-    return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, folds)
+def exact_summary(shift: Array, triangle: Array, tally: Array, roundings: Any = 1) -> Summary:
+    """The summary that a complete triangular factor gives."""
+    none, (zero, roundings) = triangle[:0], (jnp.asarray(n, triangle.dtype) for n in (0, roundings))
+    return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, roundings)
 
 
 def by_qr(problem: Problem, centre: bool) -> Summary:
     """A summary by Householder QR, chunk after chunk: always stable, and slow when large."""
     rows, width = len(problem.weights), problem.width
-    # Each fold rounds the triangle again, and those errors add up.
-    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, rows // _MOST_FOLDS)
-    folds = max(math.ceil(rows / size), device_count(problem.rows))
+    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, rows // _MOST_CHUNKS)
+    roundings = max(math.ceil(rows / size), device_count(problem.rows))
 
-    def fold(earlier: Any, pairs: Any, weights: Array) -> Summary:
-        return _fold_rows(Problem(problem.expand, *pairs, weights), earlier, folds, centre, size)
+    def absorb(earlier: Any, pairs: Any, weights: Array) -> Summary:
+        return _absorb_rows(
+            Problem(problem.expand, *pairs, weights), earlier, roundings, centre, size
+        )
 
-    # Long work goes block by block, so that Ctrl-C is heard.
     block = size if rows * width**2 >= _LONG_WORK else rows
-    return fold_blocks(fold, None, problem.pairs, problem.weights, block)  # type: ignore[return-value]
+    return fold_blocks(absorb, None, problem.pairs, problem.weights, block)  # type: ignore[return-value]
 
 
 @compiled("centre", "size")
-def _fold_rows(problem: Problem, earlier: Any, folds: int, centre: bool, size: int) -> Summary:
+def _absorb_rows(
+    problem: Problem, earlier: Any, roundings: int, centre: bool, size: int
+) -> Summary:
     earlier = earlier and Moments(earlier.shift, earlier.rows, earlier.tally)
-    return exact_summary(*moments_of(problem, size, centre, earlier), folds)
+    return exact_summary(*moments_of(problem, size, centre, earlier), roundings)
 
 
 @compiled("centre")
@@ -102,13 +109,14 @@ def by_span(problem: Problem, centre: bool) -> Summary:
     shift = centre * problem.columns(problem.pairs, shares)[1:].sum(axis=1)
     ones, columns, targets = problem.parts(problem.pairs, roots, shift)
     shifted = norm(columns, axis=1)
-    both = jnp.stack([shifted, jnp.hypot(shifted, shift[:units] * norm(roots))])
+    column_norms = jnp.stack([shifted, jnp.hypot(shifted, shift[:units] * norm(roots))])
     # With the large columns first, Householder steps keep the detail of the small ones.
     order = jnp.argsort(-shifted)
     directions, reduced = jnp.linalg.qr(columns[order])
     directions = directions[jnp.argsort(order)]
-    peak = nonzero(both.max())
-    own, given = peak * jnp.sqrt(matmul((both / peak) ** 2, directions**2))
+    # The size of each direction is that of the columns which it mixes, and sets its rounding.
+    peak = nonzero(column_norms.max())
+    own, given = peak * jnp.sqrt(matmul((column_norms / peak) ** 2, directions**2))
     # A direction that only padding adds holds exact zeros, and so no rounding.
     sizes = own, jnp.where((reduced == 0).all(axis=1), 0, given)
     rows = jnp.concatenate([ones * centre, reduced, targets]).T

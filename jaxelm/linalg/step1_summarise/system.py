@@ -1,4 +1,4 @@
-"""The small system that a summary leaves."""
+"""The end of step 1: the small system that a summary leaves, centred and scaled."""
 
 from dataclasses import field, replace
 
@@ -65,15 +65,16 @@ class System(Summary):
 def prepare(summary: Summary, outputs: int, intercept: bool, repeats: bool = True) -> System:
     """The system for a fit with or without an intercept. Whole weights may count as `repeats`."""
     units, span = len(summary.shift) - outputs, summary.span
-    total, first = summary.rows[0, 0], summary.rows[0, 1:]
-    offset = -first / nonzero(total) if intercept else summary.shift
+    # The first row of the triangle belongs to the column of ones, and so holds the means.
+    root_weight, first = summary.rows[0, 0], summary.rows[0, 1:]
+    offset = -first / nonzero(root_weight) if intercept else summary.shift
     rows, perturbation = (
         m[:, 1:] + m[:, :1] * offset[None] for m in (summary.rows, summary.perturbation)
     )
     rows = rows.at[0].set(0) if intercept else rows
     spread = jnp.pad(summary.spread, (len(summary.rows) - 1, 0))
     rest = jnp.hypot(norm(summary.rows[1:, 1:], axis=0), spread)
-    size = jnp.hypot(rest, first + total * summary.shift)[:units]
+    size = jnp.hypot(rest, first + root_weight * summary.shift)[:units]
     # Measured before centring too, so that the rounding in a constant column stays small.
     scale = jnp.hypot(rest, jnp.maximum(jnp.abs(first), jnp.abs(rows[0])))
     if span is not None:

@@ -1,4 +1,4 @@
-"""Finding the directions that the data does not determine."""
+"""Step 2 for a singular system: finding the directions that the data does not determine."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from jaxelm.linalg.products import epsilon, matmul, norm, probes, triangulate
 from jaxelm.linalg.step2_factor.triangular import NullSpace, Triangular
 from jaxelm.runtime.stages import when
 
+# The rank is beyond doubt if the least singular value kept is this many times the cutoff.
 _CLEAR_GAP = 30
 
 
@@ -20,20 +21,24 @@ def with_null_space(factor: Any) -> Any:
 
 
 def may_be_singular(condition: Any, scale: Array) -> Any:
-    """Whether a factor of this condition could have a singular value below the cutoff."""
+    """Whether a factor of this condition could have a singular value below the cutoff.
+
+    The condition is a random estimate, so it gets a margin of 16. NaN counts as singular.
+    """
     return (16 * condition * _cutoff(len(scale) ** 0.5, scale) > 1) | (condition != condition)
 
 
 def reveal(
-    factor: Triangular, roots: Array, scale: Array, allowed: Array, always: bool
+    factor: Triangular, roots: Array, scale: Array, can_be_singular: Array, always: bool
 ) -> Triangular:
     """A regular factor that pins the null space to zero.
 
-    The SVD that this takes runs only where the factor looks singular, unless `always`.
+    The SVD that this takes runs only where the factor looks singular, unless `always`. It never
+    runs if the penalty rules out that the system `can_be_singular`.
     """
     lengths, regular = jnp.hypot(1, roots), with_null_space(factor)
     condition = norm(factor.solve_transposed(lengths[:, None] * probes(len(roots), roots.dtype)))
-    suspect = (may_be_singular(condition, scale) | always) & allowed & all_finite(factor)
+    suspect = (may_be_singular(condition, scale) | always) & can_be_singular & all_finite(factor)
 
     def pinned() -> Triangular:
         # LAPACK's SVD may never return from NaN.
@@ -54,11 +59,16 @@ def damped(roots: Array) -> Array:
 
 
 def _cutoff(largest: Any, like: Array) -> Any:
-    """Singular values of unit columns below this are rounding. It does not grow with the rows."""
+    """The singular value below which a matrix of unit columns holds only rounding.
+
+    It allows for a few roundings of each entry, and for the SVD's own error, which grows with the
+    `largest` value. It does not grow with the number of rows.
+    """
     return float(epsilon(like)) * (8 + 2 * largest)
 
 
 def _pin(factor: Triangular, lengths: Array, scale: Array) -> Triangular:
+    """The factor with one more equation for each null vector, which sets its share to zero."""
     units = len(lengths)
     _, values, vectors = jnp.linalg.svd(factor.triangle / lengths[None])
     cutoff = _cutoff(values[0], values)

@@ -13,8 +13,9 @@ from jaxelm.linalg.products import matmul, probes, sum_of_squares, triangulate
 from jaxelm.linalg.step1_summarise.system import System
 from jaxelm.runtime.chunks import few_at_once
 
-_TRACE_PROBES = 32
-_EXACT_TRACE_UNITS = 64
+# The trace of the hat matrix is exact up to this many units. Beyond, it is estimated from so many
+# random vectors, since each vector costs a triangular solve.
+_EXACT_TRACE_UNITS, _TRACE_PROBES = 64, 32
 
 
 class NullSpace(NamedTuple):

@@ -1,4 +1,4 @@
-"""Step 4: what rounding did to a solution.
+"""Step 3: what rounding did to a solution.
 
 This is the first-order perturbation theory of least squares (Wedin, 1973), with rounding errors
 taken as independent, and norms of the inverse measured by random probes (Kenney and Laub, 1994).
@@ -12,6 +12,7 @@ from jax import Array
 from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, probes, sum_of_squares
 from jaxelm.linalg.step1_summarise.system import System
 
+# Up to this many units, a distortion is assumed to fall wholly in the weakest direction.
 _MANY_UNITS = 512
 
 
@@ -48,6 +49,7 @@ class Estimate(NamedTuple):
     @property
     def improvable(self) -> Array:
         """Whether a better summary would give a noticeably better answer."""
+        # Float32 asks for a little less than its tolerance. Float64 asks for many more digits.
         wanted = 7.5e-4 if self.floor.dtype == jnp.float32 else 3e-10
         return ~((self.excess <= wanted).all() & (self.distortion < 0.1))
 
@@ -59,9 +61,11 @@ def estimate_error(
     units, dtype = system.units, coef.dtype
     by_size = factor.solve_transposed(system.size[:, None] * probes(units, dtype))
     condition = jnp.sqrt(sum_of_squares(by_size))
+    # Rounding the matrix has two effects. Large terms that cancel leave their errors in the fit,
+    # and some of the residual leaks into the weak directions.
     cancellation = sum_of_squares(system.size[:, None] * coef, axis=0)
     leakage = condition**2 * squared_residual / nonzero(system.observations)
-    floor = 2 * epsilon(coef) * jnp.sqrt(system.folds * (cancellation + leakage))
+    floor = 2 * epsilon(coef) * jnp.sqrt(system.roundings * (cancellation + leakage))
     if factor.null is not None:
         # What was dropped could have explained the residual, unless it is a true null space.
         unclear = (factor.null.size > 0) & ((roots > 0).all() | ~factor.null.clear)
@@ -73,11 +77,13 @@ def estimate_error(
     if not len(system.perturbation):
         return exact
 
-    mix, spots = system.combination(coef), probes(len(system.perturbation) + units, dtype)
-    sides = matmul(system.perturbation.T[:units], spots[units:])
+    # A Gram matrix was rounded too. That error is the product of how much the factor magnifies it
+    # and of how much of the solution is exposed to it.
+    mix, directions = system.combination(coef), probes(len(system.perturbation) + units, dtype)
+    sides = matmul(system.perturbation.T[:units], directions[units:])
     exposed = sum_of_squares(matmul(system.perturbation, mix), axis=0)
     if factor.spread is not None:
-        sides += factor.spread[:units, None] * spots[:units]
+        sides += factor.spread[:units, None] * directions[:units]
         exposed += sum_of_squares(factor.spread[:, None] * mix, axis=0)
     images = factor.solve_transposed(sides)
     size = system.roundoff * sum_of_squares(images)
@@ -89,7 +95,7 @@ def estimate_error(
 
 
 def _concentration(probed: Array) -> Array | float:
-    """About how much of a random distortion's whole size falls in its worst direction.
+    """About how much of a random distortion's total size falls in its worst direction.
 
     It is 1 if one direction is weak. With many, the probes' images are nearly orthogonal.
     """

@@ -1,4 +1,4 @@
-"""Choosing the penalty by the evidence, which is the marginal likelihood (MacKay, 1992).
+"""Step 3: choosing the penalty by the evidence, which is the marginal likelihood (MacKay, 1992).
 
 The evidence is greatest where the penalty's value equals one noise variance for each effective
 coefficient. That assumes a Gaussian prior. Real targets are rougher than it expects, so it takes
@@ -23,36 +23,38 @@ from jaxelm.linalg.step1_summarise.system import System
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 
-# Where the model interpolates, the evidence levels off, and repeated rows even make it rise.
-# Charging complexity this much more tilts that plain away, and hardly moves a true maximum.
+# Where the model interpolates, the evidence is flat, and repeated rows even make it rise.
+# Charging complexity this much more tilts that flat stretch, and hardly moves a true maximum.
 _COMPLEXITY_COST = 1.02
 # The share of the evidence's value that the search asks for: this many times the relative error,
 # within these bounds. They were chosen on the tables and curves of `benchmarks/penalty.py`, with
 # other draws too. The tables' mean error changes little for factors from 6 and bounds near these.
 _SHARE_PER_ERROR, _LEAST_SHARE, _MOST_SHARE = 12, 0.05, 0.75
-# Up to how many units: lattice points per decade, and points scanned. Each costs units³.
+# For up to so many units: the lattice points in each decade, and how many points the scan tries.
+# Each try costs units³, so wider problems get a coarser search.
 _EFFORT = {384: (4, 7), 1536: (2, 3), math.inf: (1, 1)}
 
 
 class _Search(NamedTuple):
     """The lattice points around the best minimum so far, and what the last point showed.
 
-    A point is `hidden` if rounding spoiled its factor, and `too_low` if the minimum lies above it.
+    The search minimises minus the evidence, and the minimum lies between `low` and `high`. A point
+    is `spoiled` if rounding ruined its factor, and `too_low` if the minimum lies above it.
     """
 
     step: Array
     done: Array
     low: Array
     high: Array
-    low_hidden: Array
+    low_spoiled: Array
     best_score: Array
     point: Array
     score: Array
     too_low: Array
-    hidden: Array
+    spoiled: Array
 
 
-def choose(system: System, penalty: Penalty, attempt: Callable[[Array], Solution]) -> Solution:
+def choose(system: System, penalty: Penalty, solve_at: Callable[[Array], Solution]) -> Solution:
     """The solution at the best penalty, which is never too small for the working precision."""
     lengths = jnp.where(system.size > 0, system.scale[: system.units], 0)
     lengths = lengths if system.span is None else system.span.lengths
@@ -63,7 +65,7 @@ def choose(system: System, penalty: Penalty, attempt: Callable[[Array], Solution
 
     @jax.jit
     def read(point: Array) -> tuple[Solution, Array, Array]:
-        solution = attempt(10 ** (point / per_decade))
+        solution = solve_at(10 ** (point / per_decade))
         return solution, *_score(system, solution, penalty)
 
     def advance(state: tuple[_Search, Solution]) -> tuple[_Search, Solution]:
@@ -72,8 +74,8 @@ def choose(system: System, penalty: Penalty, attempt: Callable[[Array], Solution
         middle = (last.low + last.high) / 2
         final = middle
         if system.compression is not None:
-            relief = _relief(system.compression, state[1], 10 ** (middle / per_decade))
-            final -= jnp.floor(per_decade * jnp.log10(relief))
+            too_large_by = _overestimate(system.compression, state[1], 10 ** (middle / per_decade))
+            final -= jnp.floor(per_decade * jnp.log10(too_large_by))
         middle = jnp.where(narrow, final, jnp.floor(middle))
         point = jnp.where(scanning, top - (scans - last.step) * stride, middle)
         solution, score, too_low = read(point)
@@ -82,12 +84,14 @@ def choose(system: System, penalty: Penalty, attempt: Callable[[Array], Solution
         valley = jnp.where(too_low, last.step == scans - 1, last.too_low)
         depth = jnp.where(too_low, score, jnp.minimum(score, last.score))
         deeper, done = valley & (depth <= last.best_score), ~scanning & narrow
-        bracket, hidden = (last.low, last.high, last.low_hidden), ~solution.estimate.reliable
-        low, high, low_hidden = select(scanning, (last.point, top, last.hidden), bracket)
-        found = select(too_low, (point, high, hidden), (low, point, low_hidden))
+        bracket, spoiled = (last.low, last.high, last.low_spoiled), ~solution.estimate.reliable
+        low, high, low_spoiled = select(scanning, (last.point, top, last.spoiled), bracket)
+        found = select(too_low, (point, high, spoiled), (low, point, low_spoiled))
         bracket = select(jnp.where(scanning, deeper, ~done), found, bracket)
         best = jnp.where(deeper, depth, last.best_score)
-        return _Search(last.step + 1, done, *bracket, best, point, score, too_low, hidden), solution
+        return _Search(
+            last.step + 1, done, *bracket, best, point, score, too_low, spoiled
+        ), solution
 
     worst, no = jnp.asarray(jnp.inf, top.dtype), jnp.bool_(False)
     lowest = top - (scans + 1) * stride
@@ -95,22 +99,23 @@ def choose(system: System, penalty: Penalty, attempt: Callable[[Array], Solution
     blank = zeros_like(read.eval_shape(top)[0])
     end, solution = lax.while_loop(lambda state: ~state[0].done, advance, (start, blank))
     # A better summary could allow a lower penalty.
-    return solution._replace(improvable=solution.improvable | (end.low_hidden & solution.finite))
+    return solution._replace(improvable=solution.improvable | (end.low_spoiled & solution.finite))
 
 
-def _relief(compression: Array, near: Solution, alpha: Array) -> Array:
+def _overestimate(compression: Array, near: Solution, alpha: Array) -> Array:
     """How many times too large a sketch's best penalty is for the rows, as precision allows.
 
     Mixing rows multiplies their noise's variance, and so the best penalty, by `compression`. More
     rows also resolve finer detail, which the further root allows for.
     """
     floor, _, distortion, _ = near.estimate
+    # A lower penalty raises both errors. They must stay short of asking for a better summary.
     room = jnp.minimum((tolerance(floor.dtype) / 2 / floor.max()) ** 2, 0.08 / distortion)
     return jnp.fmax(jnp.minimum(compression**1.5, room * alpha / near.alpha), 1)
 
 
 def decades(lengths: Array, weights: Array | None) -> tuple[Array, Array]:
-    """From a penalty that is lost in rounding to one that flattens every column."""
+    """The logarithms of a penalty that is lost in rounding, and of one that flattens the fit."""
     limits = jnp.finfo(lengths.dtype)
     logs = 2 * jnp.log10(lengths) - (0 if weights is None else jnp.log10(weights))
     longest = jnp.where(jnp.isfinite(logs), logs, -jnp.inf).max()

@@ -49,27 +49,31 @@ class Inverse(NamedTuple):
 
     def __call__(self, values: Array) -> Array:
         """`A⁺ @ values`, within the span."""
-        return self.outward(
-            solve_triangular(self.triangle, self.half(values)) / self.scale[:, None]
+        return self.from_span(
+            solve_triangular(self.triangle, self.whiten(values)) / self.scale[:, None]
         )
 
-    def half(self, values: Array) -> Array:
+    def whiten(self, values: Array) -> Array:
         """Columns whose squared lengths are `vᵀ A⁺ v`, for the columns `v` of `values`."""
-        return solve_triangular(self.triangle, self.inward(values) / self.scale[:, None], trans="T")
+        return solve_triangular(
+            self.triangle, self.to_span(values) / self.scale[:, None], trans="T"
+        )
 
     def root(self) -> Array:
-        """The matrix that `half` applies. It has one row for each direction of the span."""
-        root = self._replace(span=None).half(identity(self.scale))
+        """The matrix that `whiten` applies. It has one row for each direction of the span."""
+        root = self._replace(span=None).whiten(identity(self.scale))
         return root if self.span is None else matmul(root, self.span.T)
 
-    def unseen(self, values: Array) -> Array:
+    def undetermined(self, values: Array) -> Array:
         """The part of `values` in the null space or outside the span."""
-        return values - self.outward(self.inward(values))
+        return values - self.from_span(self.to_span(values))
 
-    def inward(self, values: Array) -> Array:
+    def to_span(self, values: Array) -> Array:
+        """From the matrix's columns to the factor's coordinates, less any null space."""
         return self._determined(values if self.span is None else matmul(self.span.T, values))
 
-    def outward(self, values: Array) -> Array:
+    def from_span(self, values: Array) -> Array:
+        """The transpose of `to_span`."""
         values = self._determined(values)
         return values if self.span is None else matmul(self.span, values)
 
@@ -164,7 +168,7 @@ def solve_factored(system: System, factor: Any, alpha: Array, roots: Array) -> S
     coef, means = system.in_columns(coef * (length[None] / scale[:, None])), system.means
     improvable = system.finite & estimate.improvable
     if len(system.gram):
-        # Only a whole triangular factor can show a null space, and a sketch that missed where a
+        # Only a complete triangular factor can show a null space, and a sketch that missed where a
         # narrow unit lives can overflow.
         regular = 30 * epsilon(coef) * estimate.condition < 1
         improvable |= ~system.finite | ~regular

@@ -1,4 +1,4 @@
-"""Step 2 for many penalties at once: the SVD, in whose coordinates each factor is diagonal."""
+"""Step 3 for many penalties at once: one SVD, in whose coordinates each factor is diagonal."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Solution, solve_factored
 from jaxelm.runtime.stages import when
 
+# Where the values fall steeply, all but the largest one in this many get a second SVD.
 _LEADING_SHARE = 8
-# In multiples of a value's rounding: below which it counts as zero, and where that is unclear.
+# A value counts as zero below `_NULL` times its rounding error. One that lies within the range
+# `_UNCLEAR` of such multiples leaves the rank in doubt.
 _NULL, _UNCLEAR = 8, (3, 240)
 
 
@@ -27,7 +29,7 @@ class Spectrum(NamedTuple):
         overlap: `leftᵀ left − I`, which an exact SVD would make zero.
         targets: `leftᵀ` times the system's targets, which have length one.
         rounding: the size of the rounding errors in each of `values`.
-        room: the largest rank that the rows allow.
+        largest_rank: the largest rank that the rows allow.
     """
 
     system: System
@@ -36,7 +38,7 @@ class Spectrum(NamedTuple):
     overlap: Array
     targets: Array
     rounding: Array
-    room: Array
+    largest_rank: Array
 
     @property
     def resolved(self) -> Array:
@@ -103,7 +105,7 @@ class Diagonal(NamedTuple):
 
 
 def decompose(summary: Summary, outputs: int, intercept: bool) -> Spectrum:
-    """The spectrum of a summary that is all triangle."""
+    """The spectrum of a summary in triangular form."""
     system = prepare(summary, outputs, intercept)
     units, scale, roundoff = system.units, system.scale[: system.units], system.roundoff
     matrix = system.rows[:, :units] * scale[None]
@@ -119,7 +121,7 @@ def decompose(summary: Summary, outputs: int, intercept: bool) -> Spectrum:
     moved = norm(matmul(system.perturbation[:, :units] * scale[None], right), axis=0)
     # A Gram matrix's rounding moves a square, so it matters only for far smaller values.
     moved *= roundoff * moved / nonzero(jnp.hypot(values, jnp.sqrt(roundoff) * moved))
-    rounding = jnp.hypot(epsilon(sizes) * system.folds**0.5 * sizes, moved)
+    rounding = jnp.hypot(epsilon(sizes) * system.roundings**0.5 * sizes, moved)
     targets = matmul(left.T, system.rows[:, units:])
     return Spectrum(system, right, values, overlap, targets, rounding, summary.tally[1] - intercept)
 
@@ -137,9 +139,9 @@ def _right_vectors(matrix: Array) -> Array:
         # An SVD's errors scale with its largest value, so the weak directions get one of their own.
         (strong, weak), (above, below) = (jnp.split(m, [leading], 1) for m in (vectors, images))
         lengths = nonzero(values[:leading])
-        lean = matmul((above / lengths[None]).T, below) / lengths[:, None]
-        lean = jnp.where(jnp.abs(lean) < eps**0.5, lean, 0)
-        weak, below = weak - matmul(strong, lean), below - matmul(above, lean)
+        leak = matmul((above / lengths[None]).T, below) / lengths[:, None]
+        leak = jnp.where(jnp.abs(leak) < eps**0.5, leak, 0)
+        weak, below = weak - matmul(strong, leak), below - matmul(above, leak)
         return jnp.hstack([strong, matmul(weak, by_svd(below))])
 
     vectors, leading = by_svd(matrix), matrix.shape[1] // _LEADING_SHARE

@@ -1,4 +1,4 @@
-"""Conjugate gradients on the ridge equations, preconditioned by an approximate solution's factor.
+"""Step 4 by conjugate gradients, preconditioned by the factor of an approximate solution.
 
 A product with the Gram matrix costs rows × units, where forming it costs rows × units². So a very
 large problem is solved on a sketch of its rows, and a few products correct the answer (as in
@@ -28,7 +28,9 @@ from jaxelm.runtime.stages import compiled, repeat
 
 # Below this many rows × units², compiling the steps takes longer than they save in many fits.
 _LEAST_WORK = 2**36
+# How many rows may be mixed into each row of a sketch. Each choice compiles a program of its own.
 _COMPRESSIONS = (2, 3, 4, 8, 16, 32, 64)
+# A solve that has not arrived after this many steps starts afresh, with a Gram matrix of all rows.
 _MOST_STEPS = 30
 # The steps end once the error, as a norm over all rows, is under this share of the targets' norm,
 # and under this share of one row's noise. So a column that few rows determine is solved too.
@@ -51,23 +53,25 @@ class Iterate(NamedTuple):
     energy: Array
 
 
-def _moved(last: Iterate, image: Array) -> tuple[Array, Array]:
+def _line_search(last: Iterate, image: Array) -> tuple[Array, Array]:
     """The best unknowns along the direction, whose `image` this is, and their residual."""
     length = (last.energy / nonzero((last.direction * image).sum(axis=0)))[None]
     return last.unknowns + length * last.direction, last.residual - length * image
 
 
-def _turned(last: Iterate, unknowns: Array, residual: Array, divide: Operator) -> Iterate:
-    """With the next direction (Hestenes and Stiefel, 1952). `divide` applies `M⁻¹`."""
-    steepest = divide(residual)
+def _next_direction(
+    last: Iterate, unknowns: Array, residual: Array, approximate_inverse: Operator
+) -> Iterate:
+    """The iterate with its next conjugate direction (Hestenes and Stiefel, 1952)."""
+    steepest = approximate_inverse(residual)
     energy = (residual * steepest).sum(axis=0)
     turn = jnp.where(last.energy > 0, energy / nonzero(last.energy), 0)[None]
     return Iterate(unknowns, residual, steepest + turn * last.direction, energy)
 
 
-def invert(matrix: Operator, divide: Operator, side: Array, rough: Array) -> Array:
-    """`matrix⁻¹ side`, within the tolerance: just `divide(side)`, unless that is too `rough`."""
-    guess = divide(side)
+def invert(matrix: Operator, approximate_inverse: Operator, side: Array, rough: Array) -> Array:
+    """`matrix⁻¹ side`, within the tolerance. Steps are taken only if the inverse is too `rough`."""
+    guess = approximate_inverse(side)
     size = nonzero(norm(safe_sqrt(jnp.abs(side)) * safe_sqrt(jnp.abs(guess)), axis=0))[None]
     side, unit = side / size, guess / size
     start = Iterate(0 * side, side, unit, (side * unit).sum(axis=0))
@@ -77,16 +81,18 @@ def invert(matrix: Operator, divide: Operator, side: Array, rough: Array) -> Arr
 
     def step(last: Iterate) -> Iterate:
         return select(
-            needed(last), _turned(last, *_moved(last, matrix(last.direction)), divide), last
+            needed(last),
+            _next_direction(last, *_line_search(last, matrix(last.direction)), approximate_inverse),
+            last,
         )
 
     return jnp.where(rough, size * repeat(step, start, needed, 2 * _MOST_STEPS).unknowns, guess)
 
 
 def precondition(solution: Solution, intercept: bool, side: Array) -> Array:
-    """`solution`'s inverse on `[coef; level]`, where `level` is the centred problem's intercept."""
-    level = side[-1] / solution.total if intercept else side[-1]
-    return jnp.vstack([solution.inverse(side[:-1]), level])
+    """`solution`'s inverse on `side`, whose last row belongs to the centred intercept."""
+    constant = side[-1] / solution.total if intercept else side[-1]
+    return jnp.vstack([solution.inverse(side[:-1]), constant])
 
 
 def residual_moments(
@@ -94,41 +100,43 @@ def residual_moments(
 ) -> tuple[Array, Array, Array | None, Array]:
     """`HᵀWr`, `1ᵀWr`, `HᵀWλ` with `λ` held constant, and `rᵀWr / unit²`, for the residuals `r`.
 
-    They are taken `at` `(coef, level)`, and `λ` is `H dual[0] + dual[1] r`.
+    `H` is the matrix less its `means`, and `W` holds the weights. The residuals are taken `at` a
+    pair of coefficients and centred intercept, and `λ` is `H dual[0] + dual[1] r`.
     """
 
     def term(pairs: Any, weights: Array) -> Any:
         columns, targets = problem.centred(pairs, means)
         residuals = targets - at[1][:, None] - thin_matmul(at[0].T, columns)
-        weighted, reach = weights[None] * residuals, None
+        weighted, turning = weights[None] * residuals, None
         if dual is not None:
             multipliers = lax.stop_gradient(thin_matmul(dual[0].T, columns) + dual[1].T * residuals)
-            reach = thin_matmul(weights[None] * multipliers, columns.T).T
+            turning = thin_matmul(weights[None] * multipliers, columns.T).T
         squares = (weights[None] * jnp.square(residuals / jnp.reshape(unit, (-1, 1)))).sum(axis=1)
-        return thin_matmul(weighted, columns.T).T, weighted.sum(axis=1), reach, squares
+        return thin_matmul(weighted, columns.T).T, weighted.sum(axis=1), turning, squares
 
     size = chunk_rows(4 * problem.width, least=128)
     return problem.sum(term, size, skip)
 
 
 def best_compression(problem: Problem) -> int:
-    """How many rows to add into each row of a sketch; 1 if one whole pass is as quick."""
+    """How many rows to add into each row of a sketch; 1 if a direct solve is as quick."""
     (rows, outputs), units = problem.targets.shape, problem.units
     if rows * units**2 < _LEAST_WORK or problem.targets.itemsize > 4:
         return 1
     if not gram_matrix_is_costly(problem):
         return 1
-    # Times for one entry of the matrix, in that of a multiplication and addition in a product.
+    # Costs for one entry of the matrix, in multiply-adds: to make the entry, to solve directly,
+    # and to take one step. A sketch with more rows for each unit needs fewer steps.
     entry = 20 + sum(map(np.size, jax.tree.leaves(problem.expand))) / units
-    whole, product = 0.7 * units + 4 * entry, entry + 8 * outputs
+    direct, product = 0.7 * units + 4 * entry, entry + 8 * outputs
 
     def time(compression: int) -> float:
         steps = 15 / math.log(rows / compression / units)
-        return whole / compression + (2 + steps) * product
+        return direct / compression + (2 + steps) * product
 
     fitting = [each for each in _COMPRESSIONS if rows >= 4 * units * each]
     best = min(fitting, key=time, default=1)
-    return best if best > 1 and time(best) < 0.75 * whole else 1
+    return best if best > 1 and time(best) < 0.75 * direct else 1
 
 
 def compressed(problem: Problem, compression: int) -> Problem:
@@ -166,7 +174,7 @@ def correct(rough: Solution, problem: Problem, penalty: Penalty, intercept: bool
     def moments(last: Iterate, first: bool) -> Any:
         shared = problem.expand, rough.means, rough.length, last, first
         size = 256 * chunk_rows(4 * problem.width, least=16)
-        return sum_blocks(_moments, shared, problem.pairs, problem.weights, size)
+        return sum_blocks(_gradient_pass, shared, problem.pairs, problem.weights, size)
 
     def step(last: Iterate, first: Any = None) -> Iterate:
         sums = (first or moments(last, False))[0]
@@ -186,12 +194,12 @@ def correct(rough: Solution, problem: Problem, penalty: Penalty, intercept: bool
     first = moments(start, True)
     end = repeat(step, step(start, first), needed, _MOST_STEPS)
     bare: Any = rough._replace(inverse=None)  # type: ignore[arg-type]
-    solution = _conclude(start, end, first, goal, bare, penalty, *problem[2:], intercept)
+    solution = _finish(start, end, first, goal, bare, penalty, *problem[2:], intercept)
     return solution._replace(inverse=rough.inverse)
 
 
 @compiled()
-def _moments(shared: Any, pairs: Any, weights: Array) -> tuple[Array, Array]:
+def _gradient_pass(shared: Any, pairs: Any, weights: Array) -> tuple[Array, Array]:
     """The `first` call gives the initial residual and squared error; later ones give `−A·p`.
 
     The targets are scaled to length one.
@@ -213,16 +221,17 @@ def _step(
     goal: Array,
     intercept: bool,
 ) -> Iterate:
+    """One step, given a `_gradient_pass`. The `first` only sets the residual and the direction."""
     diagonal = rough.diagonal(penalty)
     downhill = jnp.vstack([moments[:-1] - diagonal * last.direction[:-1], intercept * moments[-1]])
-    moved = select(first, (last.unknowns, downhill), _moved(last, -downhill))
-    now = _turned(last, *moved, functools.partial(precondition, rough, intercept))
-    # In a sweep, a member that has arrived stays.
+    moved = select(first, (last.unknowns, downhill), _line_search(last, -downhill))
+    now = _next_direction(last, *moved, functools.partial(precondition, rough, intercept))
+    # In a sweep, a solve that has arrived stays where it is.
     return select(first | (last.energy > goal).any(), now, last)
 
 
 @compiled("centre")
-def _conclude(
+def _finish(
     start: Iterate,
     end: Iterate,
     first: tuple[Array, Array],
@@ -233,11 +242,12 @@ def _conclude(
     weights: Array,
     centre: bool,
 ) -> Any:
+    """The sketch's solution, with what the steps and the true rows say in place of its own."""
     total, positive, fractional = tally_weights(weights)
     centred = jnp.where(weights[:, None] > 0, targets - rough.means[1][None], 0)
     centred = centred - centre * matmul(weights[None] / total, centred)
-    coef, level = jnp.split(end.unknowns * rough.length[None], [len(rough.coef)])
-    means = rough.means[0], rough.means[1] + level[0]
+    coef, constant = jnp.split(end.unknowns * rough.length[None], [len(rough.coef)])
+    means = rough.means[0], rough.means[1] + constant[0]
     # A sketch stretches no direction by much more than a factor of two.
     excess, floor = 2 * jnp.sqrt(jnp.abs(end.energy)), rough.estimate.floor
     error = jnp.hypot(floor, excess)

@@ -1,7 +1,8 @@
-"""One step of iterative refinement, with a gradient in more than double precision (Björck, 1967).
+"""Step 4 in float64: one step of iterative refinement (Björck, 1967).
 
 The last digits of a float64 QR solution are luck: they change with the order of the rows. This
-step removes the error that grows with the square of the condition number, and most of the rest.
+step takes the gradient in more than double precision. That removes the error that grows with the
+square of the condition number, and most of the rest.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.runtime.chunks import chunk_rows
 from jaxelm.runtime.stages import compiled
 
-# Two such numbers multiply exactly, and 2¹³ of their products add up exactly.
+# Two numbers of this many bits multiply exactly, and 2¹³ of their products add up exactly.
 _HIGH_BITS = 20
 
 
