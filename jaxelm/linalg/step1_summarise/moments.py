@@ -14,9 +14,9 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, triangulate
 from jaxelm.runtime.chunks import fold_chunks
 
-# From `_WIDE` columns on, QR goes in panels of at least `_PANEL`, which skip the triangle's zeros.
-# At 2,048 units that was measured to save a third of a join. Narrower triangles save less time
-# than the panels take to compile.
+# From `_WIDE` columns on, a triangle takes in a square of rows by panels of at least `_PANEL`
+# columns, which skip its zeros. At 2,048 units that was measured to save a third of the time, and
+# nothing on a long block of rows. Narrower triangles save less than the panels take to compile.
 _WIDE, _PANEL = 2000, 256
 
 
@@ -92,7 +92,9 @@ def moments_of(
 @jax.custom_jvp
 def _factor(top: Array, bottom: Array) -> Array:
     """The triangular factor of a triangle above more rows."""
-    return triangulate(top, bottom) if len(top) < _WIDE else _by_panels(top, bottom.T)
+    if len(top) == len(bottom) >= _WIDE:
+        return _by_panels(top, bottom.T)
+    return triangulate(top, bottom)
 
 
 def _by_panels(top: Array, columns: Array) -> Array:
