@@ -226,6 +226,4 @@ def _kernel(z: Array, points: Array, log_widths: Array, weights: Array) -> Array
 def _beside(x: Inputs, fitted: Array) -> Inputs:
     """The inputs, and the prediction as one more: noise often grows with it."""
     remainder = None if x.remainder is None else jnp.pad(x.remainder, [(0, 0), (0, 1)])
-    return Inputs(
-        jnp.concatenate([x.value.astype(fitted.dtype), fitted[:, None]], axis=1), remainder
-    )
+    return Inputs(jnp.hstack([x.value.astype(fitted.dtype), fitted[:, None]]), remainder)

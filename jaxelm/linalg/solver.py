@@ -102,8 +102,8 @@ def _padded(problem: Problem, route: str) -> Problem:
     """The problem with rows of weight zero added, so that few sizes are compiled."""
     growth = {"span": FINE, "qr": DOUBLING, "qr_then_gram": DOUBLING}.get(route, COARSE)
     most = problem.units if route == "span" else None
-    pairs, weights = pad_rows(problem.pairs, problem.weights, growth, most)
-    return Problem(problem.expand, *pairs, weights)
+    (rows, targets), weights = pad_rows(problem.pairs, problem.weights, growth, most)
+    return Problem(problem.expand, rows, targets, weights)
 
 
 @staged("intercept", "route", "svd")
@@ -171,7 +171,7 @@ def _factor_and_solve(
 ) -> Solution:
     system = prepare(summary, outputs, intercept, repeats=penalty.precisions is None)
     weights = jnp.ones_like(system.size) if penalty.weights is None else penalty.weights
-    scale = system.scale[: system.units]
+    scale = system.unit_scale
     can_be_singular = (penalty.alpha is not None) | (weights == 0).any()
 
     def solve_at(alpha: Array) -> Solution:

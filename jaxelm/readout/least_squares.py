@@ -100,14 +100,7 @@ def ridge(
 
 def check_penalty(alpha: Any, weights: Any, units: int, outputs: tuple[int, ...]) -> Penalty:
     """Checks `alpha` and `penalty_weights`, for predictions of shape `outputs` in each row."""
-    if alpha is not None:
-        alpha = checks.non_negative("alpha", alpha)
-        if alpha.shape not in ((), outputs):
-            each = f", or one per output, {outputs}" if outputs else ""
-            raise ValueError(
-                f"alpha has shape {alpha.shape}; expected one number{each}. "
-                "Use jax.vmap or jaxelm.path to sweep it."
-            )
+    alpha = check_per_output("alpha", alpha, outputs, "jax.vmap or jaxelm.path")
     if weights is not None:
         weights = checks.non_negative("penalty_weights", weights)
         if weights.shape != (units,):
@@ -115,6 +108,19 @@ def check_penalty(alpha: Any, weights: Any, units: int, outputs: tuple[int, ...]
                 f"penalty_weights has shape {weights.shape}; expected one per column, ({units},)."
             )
     return Penalty(alpha, weights)
+
+
+def check_per_output(name: str, value: Any, outputs: tuple[int, ...], sweep: str) -> Any:
+    """`None`, one number of zero or more, or one for each output. `sweep` is advice for more."""
+    if value is None:
+        return None
+    value = checks.non_negative(name, value)
+    if value.shape not in ((), outputs):
+        each = f", or one per output, {outputs}" if outputs else ""
+        raise ValueError(
+            f"{name} has shape {value.shape}; expected one number{each}. Use {sweep} to sweep it."
+        )
+    return value
 
 
 def check_memory(

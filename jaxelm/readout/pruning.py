@@ -150,8 +150,8 @@ def prune(
 
 @compiled("intercept")
 def _score_prefixes(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> PrefixInfo:
-    rows, *inputs = set_up(basis, data, penalty)
-    problem, penalty = lax.stop_gradient(inputs)
+    rows, problem, penalty = set_up(basis, data, penalty)
+    problem, penalty = lax.stop_gradient(inputs := (problem, penalty))
     solution = solve_summary(
         triangular_summary(problem, intercept), rows.targets.shape[1], penalty, intercept
     )
@@ -201,7 +201,7 @@ def _select_forward(system: System, diagonal: Array, count: int, forced: Array) 
     as `forced` come first. Every output counts alike, whatever its units.
     """
     units = system.units
-    roots = jnp.sqrt(diagonal) / system.scale[:units]
+    roots = jnp.sqrt(diagonal) / system.unit_scale
     penalty = roots[:, None] * jnp.eye(units, len(system.scale), dtype=roots.dtype)
     floor = _DEPENDENT * epsilon(system.size) * system.size
 

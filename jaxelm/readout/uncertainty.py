@@ -24,7 +24,7 @@ from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model, encoded, encoded_for_training
 from jaxelm.readout.covariance import MOST_DENSE_UNITS, Covariance, Running, absorb, covariance
 from jaxelm.readout.fitting import as_model, as_problem, check_fit
-from jaxelm.readout.least_squares import FitInfo
+from jaxelm.readout.least_squares import FitInfo, check_per_output
 from jaxelm.runtime.chunks import chunk_rows
 from jaxelm.runtime.padding import COARSE, map_rows
 from jaxelm.runtime.stages import compiled, staged, when_traced
@@ -230,11 +230,7 @@ def _sample(key: Array, posterior: Posterior, count: int) -> Model:
 
 def assume_noise(penalty: Penalty, noise: Any, shape: tuple[int, ...]) -> Penalty:
     """A posterior's penalty. `noise` is checked for predictions of `shape` in each row."""
-    noise = None if noise is None else checks.non_negative("noise", noise)
-    if noise is not None and noise.shape not in ((), shape):
-        raise ValueError(
-            f"noise has shape {noise.shape}; expected one number, or one per output, {shape}."
-        )
+    noise = check_per_output("noise", noise, shape, "jax.vmap")
     return penalty._replace(noise=noise, precisions=True)
 
 

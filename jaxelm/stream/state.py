@@ -17,9 +17,8 @@ from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.trees import all_finite, record, select, zeros_like
 from jaxelm.linalg.step1_summarise.moments import Moments
-from jaxelm.runtime.batching import any_in_batch
 from jaxelm.runtime.chunks import fold_chunks
-from jaxelm.runtime.stages import compiled
+from jaxelm.runtime.stages import compiled, when
 from jaxelm.stream.reservoir import Reservoir
 from jaxelm.table.encoding import Encoder
 from jaxelm.table.labels import Labels
@@ -206,12 +205,11 @@ def _after_forgetting(state: State) -> tuple[Moments, Reservoir | None]:
 def _make_room(state: State, count: Array) -> State:
     """Absorbs the waiting rows, if the buffer has no room for `count` more."""
 
-    def flushed(state: State) -> State:
-        state = _add(state, _absorb(state, state.waiting, state.memory))
-        return replace(state, memory=jnp.zeros_like(state.memory), filled=0 * state.filled)
+    def flushed() -> State:
+        added = _add(state, _absorb(state, state.waiting, state.memory))
+        return replace(added, memory=jnp.zeros_like(state.memory), filled=0 * state.filled)
 
-    full = any_in_batch(state.filled + count > len(state.memory))
-    return lax.cond(full, flushed, lambda same: same, state)
+    return when(state.filled + count > len(state.memory), flushed, state)
 
 
 def _absorb(state: State, rows: Rows, memory: Array) -> _Absorbed:
@@ -237,13 +235,12 @@ def _add(state: State, absorbed: _Absorbed) -> State:
     additions = state.additions + 1
 
     def carry(index: Array, partials: Moments) -> Moments:
-        def carried(partials: Moments) -> Moments:
+        def carried() -> Moments:
             full = _partial(partials, index - 1)
-            partials = _with_partial(partials, index, _partial(partials, index).join(full))
-            return _with_partial(partials, index - 1, zeros_like(full))
+            added = _with_partial(partials, index, _partial(partials, index).join(full))
+            return _with_partial(added, index - 1, zeros_like(full))
 
-        due = any_in_batch(additions % _ADDITIONS**index == 0)
-        return lax.cond(due, carried, lambda same: same, partials)
+        return when(additions % _ADDITIONS**index == 0, carried, partials)
 
     partials = lax.fori_loop(1, len(partials.triangle), carry, partials)
     fade = jnp.ones_like(state.fade)

@@ -126,7 +126,7 @@ def _factor_sketch(sketch: Array, leading: int) -> tuple[Array, Array, Array]:
     sketch = sketch / scale[:, None]
     floor = _FLOOR_IN_EPS * eps * jnp.eye(leading, dtype=shift.dtype)
     q, corner = jnp.linalg.qr(jnp.concatenate([floor, sketch[:leading].T]))
-    return shift, scale, jnp.concatenate([corner, matmul(sketch[leading:], q[leading:]).T], axis=1)
+    return shift, scale, jnp.hstack([corner, matmul(sketch[leading:], q[leading:]).T])
 
 
 @compiled()
@@ -147,7 +147,7 @@ def _summarise(problem: Problem, shift: Array, scale: Any, factor: Any) -> Summa
 
 
 @compiled()
-def _gram_pass(shared: Any, pairs: Any, weights: Array) -> Any:
+def _gram_pass(shared: Any, pairs: tuple[Any, Array], weights: Array) -> Any:
     """The blocks of the preconditioned Gram matrix of some rows, and their `Summary.tally`."""
     expand, shift, scale, factor = shared
     problem = Problem(expand, *pairs, weights)

@@ -84,7 +84,7 @@ def by_qr(problem: Problem, centre: bool) -> Summary:
     size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, rows // _MOST_CHUNKS)
     roundings = max(math.ceil(rows / size), device_count(problem.rows))
 
-    def absorb(earlier: Any, pairs: Any, weights: Array) -> Summary:
+    def absorb(earlier: Any, pairs: tuple[Any, Array], weights: Array) -> Summary:
         return _absorb_rows(
             Problem(problem.expand, *pairs, weights), earlier, roundings, centre, size
         )

@@ -40,6 +40,11 @@ class System(Summary):
         return len(self.size)
 
     @property
+    def unit_scale(self) -> Array:
+        """The part of `scale` that belongs to the matrix."""
+        return self.scale[: self.units]
+
+    @property
     def means(self) -> tuple[Array, Array]:
         """What centred the matrix, in its own columns, and the targets."""
         mean, of_targets = jnp.split(self.shift, [self.units])

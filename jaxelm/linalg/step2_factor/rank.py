@@ -76,7 +76,7 @@ def _pin(factor: Triangular, lengths: Array, scale: Array) -> Triangular:
     gap = jnp.where(values > cutoff, values, jnp.inf).min() / cutoff
     vectors = jnp.where(null[:, None], vectors[::-1], 0)
     pins = jnp.pad(vectors * lengths[None], ((0, 0), (0, factor.targets.shape[1])))
-    top = triangulate(jnp.concatenate([factor.triangle, factor.targets], axis=1), pins)[:units]
+    top = triangulate(jnp.hstack([factor.triangle, factor.targets]), pins)[:units]
 
     # A column that takes no part in any dependence holds only rounding, which a small scale
     # would magnify into a false direction. It is dropped, if the vectors stay null without it.

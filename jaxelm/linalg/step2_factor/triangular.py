@@ -53,7 +53,7 @@ class Triangular(NamedTuple):
         """The solution of least norm."""
         coef, scale = (
             _substitute(self.triangle, self.targets, "N"),
-            system.scale[: system.units, None],
+            system.unit_scale[:, None],
         )
         if self.null is None:
             return coef
@@ -110,7 +110,7 @@ def factorise(system: System, roots: Array) -> Triangular:
         gram[:others, :others] + jnp.diag(roots[leading:] ** 2), symmetrize_input=False
     )
     targets = solve_triangular(lower, gram[:others, others:], lower=True)
-    top = jnp.concatenate([corner[:leading], coupling[:, :others]], axis=1)
+    top = jnp.hstack([corner[:leading], coupling[:, :others]])
     return Triangular(
         jnp.concatenate([top, jnp.pad(lower.T, ((0, 0), (leading, 0)))]),
         jnp.concatenate([coupling[:, others:], targets]),

@@ -56,7 +56,7 @@ class _Search(NamedTuple):
 
 def choose(system: System, penalty: Penalty, solve_at: Callable[[Array], Solution]) -> Solution:
     """The solution at the best penalty, which is never too small for the working precision."""
-    lengths = jnp.where(system.size > 0, system.scale[: system.units], 0)
+    lengths = jnp.where(system.size > 0, system.unit_scale, 0)
     lengths = lengths if system.span is None else system.span.lengths
     per_decade, scans = next(effort for most, effort in _EFFORT.items() if len(lengths) <= most)
     scans = scans if lengths.dtype == jnp.float32 else 2 * scans

@@ -52,7 +52,7 @@ class Spectrum(NamedTuple):
 
     def solve(self, alpha: Array) -> Solution:
         """The solution for one penalty. It has no `inverse`."""
-        roots = jnp.sqrt(alpha) / self.system.scale[: self.system.units]
+        roots = jnp.sqrt(alpha) / self.system.unit_scale
         return solve_factored(self.system, Diagonal(self, self.gains(alpha)), alpha, roots)
 
 
@@ -85,15 +85,15 @@ class Diagonal(NamedTuple):
         return NullSpace(None, (self.gains == 0).sum(), clear)  # type: ignore[arg-type]
 
     def solve_transposed(self, values: Array) -> Array:
-        scale = self.spectrum.system.scale[: len(values), None]
+        scale = self.spectrum.system.unit_scale[:, None]
         return self.gains[:, None] * matmul(self.spectrum.right.T, scale * values)
 
     def coefficients(self, system: System) -> Array:
         coef = matmul(self.spectrum.right, self.gains[:, None] * self.targets)
-        return system.scale[: system.units, None] * coef
+        return system.unit_scale[:, None] * coef
 
     def pivots(self, system: System, roots: Array) -> Array:
-        return jnp.hypot(self.spectrum.values / system.scale[: system.units], roots)
+        return jnp.hypot(self.spectrum.values / system.unit_scale, roots)
 
     def freedom(self, system: System, roots: Array) -> Array:
         return sum_of_squares(self.cosines)
@@ -107,7 +107,7 @@ class Diagonal(NamedTuple):
 def decompose(summary: Summary, outputs: int, intercept: bool) -> Spectrum:
     """The spectrum of a summary in triangular form."""
     system = prepare(summary, outputs, intercept)
-    units, scale, roundoff = system.units, system.scale[: system.units], system.roundoff
+    units, scale, roundoff = system.units, system.unit_scale, system.roundoff
     matrix = system.rows[:, :units] * scale[None]
     # LAPACK's SVD may never return from NaN.
     right = _right_vectors(jnp.where(system.finite, matrix, 0))
