@@ -122,6 +122,9 @@ def _read_times(column: Column, series: nw.Series) -> tuple[Column, np.ndarray]:
     elif found:
         zone = found if found in zoneinfo.available_timezones() else OFFSETS_ONLY
     if found:
+        if hasattr(getattr(series.to_native(), "dtype", None), "pyarrow_dtype"):
+            # Before version 3, pandas gives UTC for the local time of a column that Arrow holds.
+            series = nw.from_native(series.alias("time").to_frame().to_arrow())["time"]
         series = series.dt.convert_time_zone(zone).dt.replace_time_zone(None)  # type: ignore[arg-type]
     days = (series.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     return Column(column.name, "date", zone=zone), days
