@@ -71,6 +71,21 @@ def test_the_defaults_ignore_units_and_origins(kernel):
     np.testing.assert_allclose(moved / 1e10 - 3, plain, atol=1e-4)
 
 
+@pytest.mark.parametrize("stretch", [1, 10], ids=["map coordinates", "different units"])
+def test_the_default_metric_is_the_better_of_two(stretch):
+    def truth(x):
+        return np.sin(3 * x[:, 0] / stretch) * np.cos(3 * x[:, 1])
+
+    x, queries = qmc.Halton(2, seed=0).random(300) * [10, 1], QUERIES * [10, 1]
+    metrics = np.ones(2), x.std(axis=0)
+    answers = [RBFInterpolator(x / metric, truth(x))(queries / metric) for metric in metrics]
+    errors = [np.std(answer - truth(queries)) for answer in answers]
+    assert max(errors) > 2 * min(errors) and np.argmin(errors) == (stretch > 1)
+    model, info = je.interpolate(x, truth(x))
+    assert info.ok
+    np.testing.assert_allclose(je.predict(model, queries), answers[np.argmin(errors)], atol=1e-3)
+
+
 def test_repeated_rows_are_met_at_their_mean():
     x, y = np.array([0.0, 1, 1, 2]), np.array([0.0, 1, 3, 0])
     model, info = je.interpolate(x, y, width=1.0)
@@ -133,6 +148,22 @@ def test_derivatives_match_finite_differences_of_scipy(x64):
     np.testing.assert_allclose(jax.jit(jax.grad(ours, (0, 1, 2)))(*at), expected, rtol=1e-5)
 
 
+def test_the_gradient_in_the_targets_alone_is_scipys_weights(x64):
+    def total(y):
+        return je.predict(je.interpolate(X, y, width=1.0)[0], QUERIES).sum()
+
+    expected = RBFInterpolator(X, np.eye(len(X)))(QUERIES).sum(axis=0)
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(Y), expected, atol=1e-8)
+
+
+def test_the_gradient_in_the_smoothing_alone_matches_scipys_differences(x64):
+    def total(smoothing):
+        return je.predict(je.interpolate(X, Y, width=1.0, smoothing=smoothing)[0], QUERIES).sum()
+
+    ahead, behind = (RBFInterpolator(X, Y, smoothing=0.1 + h)(QUERIES).sum() for h in (1e-6, -1e-6))
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(0.1), (ahead - behind) / 2e-6, rtol=1e-5)
+
+
 def test_new_values_compile_nothing(no_compilation):
     je.interpolate(X, Y)
     with no_compilation():
@@ -149,7 +180,9 @@ def test_new_values_compile_nothing(no_compilation):
         ({"degree": -2}, "degree is -2"),
         ({"kernel": "spline"}, "kernel is 'spline'"),
         ({"y": Y * np.nan}, "y has nan in row 0"),
-        ({"x": np.zeros(10**6), "y": np.zeros(10**6)}, "1,000,000 rows.*fit_rbf"),
+        ({"x": np.zeros((10**6, 4)), "y": np.zeros(10**6)}, "1,000,000 rows.*fit_rbf"),
+        ({"neighbors": 3}, "neighbors is 3; expected at least 8"),
+        ({"x": X[:, [0, 1, 0, 1]], "neighbors": 20}, "at most three inputs"),
     ],
 )
 def test_misuse_is_refused(options, message):

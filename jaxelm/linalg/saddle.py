@@ -17,7 +17,7 @@ _FEW_TERMS = 8
 
 def solve_saddle(
     kernel: Array, smoothing: Array, side: Array, active: Array, right: Pair, definite: bool = True
-) -> tuple[Pair, Array, Pair]:
+) -> tuple[Pair, Array, Pair, Array]:
     """Solves the system on the `active` rows alone; `c` is zero on the others.
 
     Derivatives are those of the equations, and reuse the factors.
@@ -31,29 +31,31 @@ def solve_saddle(
         definite: whether `cᵀKc ≥ 0` wherever `Pᵀc = 0`. Then Cholesky does, for half LU's work.
 
     Returns:
-        `(c, d)`; and, by which to judge them, the residual of the first equation and the
-        correction that it calls for.
+        `(c, d)`; and, by which to judge them, the residual of the first equation, the correction
+        that it calls for, and the rank of `P`.
     """
     keep = active[:, None]
-    side, right = jnp.where(keep, side, 0), (jnp.where(keep, right[0], 0), right[1])
+    side, split = jnp.where(keep, side, 0), partial(jnp.split, indices_or_sections=[len(keep)])
+    # Both parts travel in one array: JAX cannot differentiate a solve in which only one moves.
+    stacked = jnp.vstack([jnp.where(keep, right[0], 0), right[1]])
 
     def times_kernel(c: Array) -> Array:
         c = jnp.where(keep, c, 0)
         return jnp.where(keep, matmul(kernel, c) + smoothing[:, None] * c, 0)
 
-    def apply(unknowns: Pair) -> Pair:
-        c, d = unknowns
-        return times_kernel(c) + matmul(side, d), matmul(side.T, c)
+    def apply(unknowns: Array) -> Array:
+        c, d = split(unknowns)
+        return jnp.vstack([times_kernel(c) + matmul(side, d), matmul(side.T, c)])
 
-    span, inverse = span_and_inverse(lax.stop_gradient(side))
+    span, inverse = _span_and_inverse(lax.stop_gradient(side))
     matrix = lax.stop_gradient((kernel, smoothing, active, span, times_kernel(span)))
     solve_projected = _factor(*matrix, definite)
 
     def project(c: Array) -> Array:
         return jnp.where(keep, c - matmul(span, matmul(span.T, c)), 0)
 
-    def solve(_: object, right: Pair) -> tuple[Pair, tuple[Array, Pair]]:
-        b, e = right
+    def solve(_: object, right: Array) -> tuple[Array, tuple[Array, Pair]]:
+        b, e = split(right)
 
         def refine(c: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
             rest = b - times_kernel(c)
@@ -63,13 +65,17 @@ def solve_saddle(
         # One pass solves, one takes back what the factors' shift changed, and one checks.
         last, (c, d, residual) = lax.scan(refine, matmul(inverse.T, e), length=3)
         change = last - c[-1]
-        return (c[-1], d[-1]), (residual[-1], (change, -matmul(inverse, times_kernel(change))))
+        correction = change, -matmul(inverse, times_kernel(change))
+        return jnp.vstack([c[-1], d[-1]]), (residual[-1], correction)
 
-    solution, evidence = lax.custom_linear_solve(apply, right, solve, symmetric=True, has_aux=True)
-    return solution, *evidence
+    found, (residual, correction) = lax.custom_linear_solve(
+        apply, stacked, solve, symmetric=True, has_aux=True
+    )
+    c, d = split(found)
+    return (c, d), residual, correction, span.any(axis=0).sum()
 
 
-def span_and_inverse(side: Array) -> Pair:
+def _span_and_inverse(side: Array) -> Pair:
     """Orthonormal (or zero) columns with the span of `side`, and its pseudo-inverse."""
     left, values, right = jnp.linalg.svd(jnp.nan_to_num(side), full_matrices=False)
     counts = values > 64 * jnp.finfo(side.dtype).eps * values.max(initial=0)
