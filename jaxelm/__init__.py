@@ -14,7 +14,7 @@ from jaxelm.geometry.clustering import Clusters
 from jaxelm.model import Model, as_function, features, predict, predict_label, predict_proba
 from jaxelm.models.collocation.fitting import CollocationInfo, collocate
 from jaxelm.models.elm import fit_elm
-from jaxelm.models.interpolation import InterpolationInfo, interpolate
+from jaxelm.models.interpolation.fitting import InterpolationInfo, interpolate
 from jaxelm.models.rbf.fitting import fit_rbf
 from jaxelm.models.rules.fitting import RuleInfo, fit_rule
 from jaxelm.models.rules.reading import Exceptions, exceptions, explain, rule

@@ -25,6 +25,8 @@ from jaxelm.geometry.scaling import Scaler
 from jaxelm.geometry.warping import Warp
 from jaxelm.linalg.step1_summarise.moments import Moments
 from jaxelm.model import Model
+from jaxelm.models.interpolation.cells import Cells
+from jaxelm.models.interpolation.patches import Patches
 from jaxelm.readout.covariance import Covariance, Running
 from jaxelm.readout.uncertainty import Posterior
 from jaxelm.stream.reservoir import Reservoir
@@ -61,6 +63,8 @@ KINDS: dict[str, type] = {
     "chain": Chain,
     "wrapped": Wrapped,
     "opt_state": OptState,
+    "patches": Patches,
+    "cells": Cells,
 }
 
 _CONTAINERS: dict[str, Any] = {
