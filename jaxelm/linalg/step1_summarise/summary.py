@@ -113,6 +113,8 @@ def by_span(problem: Problem, centre: bool) -> Summary:
     # With the large columns first, Householder steps keep the detail of the small ones.
     order = jnp.argsort(-shifted)
     directions, reduced = jnp.linalg.qr(columns[order])
+    # The next QR must wait for this one to end: two batched ones at once can hang JAX 0.10.2.
+    reduced += 0 * directions[0, 0]
     directions = directions[jnp.argsort(order)]
     # The size of each direction is that of the columns which it mixes, and sets its rounding.
     peak = nonzero(column_norms.max())
