@@ -7,6 +7,7 @@ nav:
   - How fit_rbf works: rbf.md
   - Rules and exceptions: rules.md
   - Differential equations: equations.md
+  - Scattered data: scattered.md
   - Training: training.md
   - Sweeps and gradients: sweeps.md
   - Precision and statuses: precision.md

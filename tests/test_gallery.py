@@ -101,6 +101,16 @@ def test_active_learning_beats_random_readings(run):
     assert actively < 0.7 * at_random
 
 
+def test_a_terrain_of_100000_points_is_met_to_centimetres(run):
+    found = run("scattered_terrain")
+    assert found["info"].ok and found["error"] < 0.02 and np.isfinite(found["gradients"]).all()
+
+
+def test_thompson_sampling_nears_branins_least_value(run):
+    by_sampling, at_random = run("bayesian_optimisation")["gaps"][:, -1]
+    assert by_sampling < 0.1 < at_random
+
+
 def test_a_resumed_run_follows_the_unbroken_one(run):
     found = run("resume_run")
     np.testing.assert_allclose(found["resumed"], found["unbroken"], rtol=1e-4)
