@@ -1,5 +1,6 @@
 """Tables with a known rule and known exceptions, and the oracle that is told where they are."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,16 @@ SHAPES = (
 # A bump is revealable if the oracle expects this χ² from it, and it has this many rows above
 # half its height.
 LEAST_EVIDENCE, LEAST_ROWS = 70, 10
+# It is an exception only if those rows are at most this share of all.
+MOST_SHARE = 0.2
+# Effects of one standardised input, which bend or step at `at`.
+CURVES = (
+    lambda z, at: (z - at) ** 2 / 2,
+    lambda z, at: np.sin(1.5 * (z - at)),
+    lambda z, at: np.maximum(z - at, 0),
+    lambda z, at: 1.0 * (z > at),
+    lambda z, at: 1.0 * (z > at),
+)
 
 
 class Bump(NamedTuple):
@@ -29,6 +40,20 @@ class Bump(NamedTuple):
 
     def __call__(self, z):
         return np.exp(-np.square((z[:, self.inputs] - self.center) / self.width).sum(axis=1) / 2)
+
+
+class Curve(NamedTuple):
+    """One of `CURVES`, less its least-squares `line` through the training rows."""
+
+    input: int
+    shape: Callable
+    at: float
+    size: float
+    line: np.ndarray
+
+    def __call__(self, z):
+        own = z[:, self.input]
+        return self.size * (self.shape(own, self.at) - np.polyval(self.line, own))
 
 
 class Planted(NamedTuple):
@@ -43,16 +68,21 @@ class Planted(NamedTuple):
     units: np.ndarray
     origin: np.ndarray
     y_unit: float
+    curves: tuple[Curve, ...] = ()
 
     def x(self, z):
         return z * self.units + self.origin
 
     def truth(self, z):
-        return z @ self.slope + sum(bump.height * bump(z) for bump in self.bumps)
+        rule = z @ self.slope + sum(curve(z) for curve in self.curves)
+        return rule + sum(bump.height * bump(z) for bump in self.bumps)
 
 
 def plant(seed, shape, count, kind="gaussian"):
-    """`kind` is the noise: "gaussian", "heavy" (Student, 3 degrees), "uneven" or "labels"."""
+    """`kind` is the noise: "gaussian", "heavy" (Student, 3 degrees), "uneven" or "labels".
+
+    "curved" has Gaussian noise, and curves or thresholds on one to three inputs.
+    """
     rng, (rows, inputs) = np.random.default_rng(seed), shape
     size = rows + 5000, inputs
     if rng.random() < 0.5:
@@ -68,6 +98,11 @@ def plant(seed, shape, count, kind="gaussian"):
     units = 10 ** rng.uniform(-3, 3, inputs)
     origin, y_unit = units * rng.normal(size=inputs) * 10, 10 ** rng.uniform(-3, 3)
     table = Planted(z, None, z_test, slope, [], noise, units, origin, y_unit)
+    for index in rng.permutation(inputs)[: rng.integers(1, 4)] if kind == "curved" else ():
+        form, at = CURVES[rng.integers(len(CURVES))], rng.uniform(-1, 1)
+        line = np.polyfit(z[:, index], form(z[:, index], at), 1)
+        curve = Curve(index, form, at, rng.choice([-1, 1]) * rng.uniform(1, 2), line)
+        table = table._replace(curves=(*table.curves, curve))
     for _ in range(500):
         if len(table.bumps) == count:
             break
@@ -98,7 +133,8 @@ def revealable(table, kind):
         others = np.hstack([part for j, part in enumerate(columns) if j != at + 1]) * root[:, None]
         own = bump.height * bump(table.z) * root
         own -= others @ np.linalg.solve(others.T @ others, others.T @ own)
-        if own @ own < LEAST_EVIDENCE or (bump(table.z) > 0.5).sum() < LEAST_ROWS:
+        rows = (bump(table.z) > 0.5).sum()
+        if own @ own < LEAST_EVIDENCE or not LEAST_ROWS <= rows <= MOST_SHARE * len(own):
             return False
     return True
 

@@ -9,10 +9,12 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeCV
 from sklearn.metrics import log_loss, root_mean_squared_error
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer, SplineTransformer, StandardScaler
 
 from benchmarks import tables
 
@@ -21,6 +23,7 @@ NAMES = tables.REGRESSION + tables.CLASSIFICATION
 
 
 def split(name):
+    """`(x, y, x_test, y_test, classes)` in numbers, from at most 5,000 rows."""
     x, y, classes = tables.load(name)
     return *tables.split(x, y, max_rows=5000), classes
 
@@ -48,6 +51,33 @@ def linear(name):
     classes = split(name)[-1]
     model = LogisticRegression(C=10 if classes == 2 else 5, max_iter=2000)
     return score(make_pipeline(StandardScaler(), model if classes else LinearRegression()), name)
+
+
+def splines(name):
+    """An additive model: each input, and cubic splines on eight of its quantiles, with a penalty.
+
+    Leave-one-out chooses the penalty of a regression, and three folds that of a classifier.
+    It is level beyond the training rows.
+    """
+    readout = RidgeCV(np.logspace(-4, 3, 15))
+    if split(name)[-1]:
+        penalties = {"C": [0.1, 1, 10, 100]}
+        readout = GridSearchCV(
+            LogisticRegression(max_iter=300), penalties, scoring=held_out_score, cv=3
+        )
+    x = split(name)[0]
+    knots = [np.unique(np.quantile(column, np.linspace(0, 1, 8))) for column in x.T]
+    knots = [own if len(own) > 1 else own + np.arange(2) for own in knots]
+    curves = [(SplineTransformer(knots=own[:, None]), [at]) for at, own in enumerate(knots)]
+    inside = FunctionTransformer(lambda rows: rows.clip(x.min(axis=0), x.max(axis=0)))
+    columns = make_union(StandardScaler(), make_column_transformer(*curves))
+    return score(make_pipeline(inside, columns, readout), name)
+
+
+def held_out_score(model, x, y):
+    """The log likelihood of a fold, which may hold a class that the other folds lack."""
+    chances = (model.predict_proba(x) * (model.classes_ == y[:, None])).sum(axis=1)
+    return np.log(chances.clip(1e-15)).mean()
 
 
 def rulefit(name):

@@ -22,6 +22,7 @@ COUNTS = {
     "heavy": (0, 3),
     "uneven": (0, 3),
     "labels": (0, 1, 3, 5),
+    "curved": (0, 1, 2, 3) * 2,
 }
 
 
@@ -54,7 +55,9 @@ def judge(seed, shape, count, kind):
             for b, u in pairs
         ],
     }
-    if classes is None:
+    curved = [any(curve.input == at for curve in table.curves) for at in range(shape[1])]
+    result["curves on exactly their inputs"] = [found.curved.tolist() == curved]
+    if classes is None and not table.curves:
         best, _, errors = planted.oracle(table)
         ours = np.asarray(je.predict(model, table.x(table.z_test))) / table.y_unit
         ratio = np.divide(*np.linalg.norm([ours, best] - table.truth(table.z_test), axis=1))
@@ -63,11 +66,11 @@ def judge(seed, shape, count, kind):
     return result
 
 
-def truth(seed, kinds):
+def truth(seed, kinds, shapes):
     """A column of results for each kind of noise."""
     columns = {}
     for kind in kinds:
-        cases = [(shape, count) for shape in planted.SHAPES for count in COUNTS[kind]]
+        cases = [(shape, count) for shape in shapes for count in COUNTS[kind]]
         first = 10_000 * seed + 1000 * list(COUNTS).index(kind)
         results = [judge(first + at, *case, kind) for at, case in enumerate(cases)]
         column = columns[kind] = {"tables": str(len(cases))}
@@ -83,24 +86,34 @@ def truth(seed, kinds):
         print_row(name, *(column.get(name, "") for column in columns.values()))
 
 
-def real():
-    """The linear model's test error; the others' over it, with how many numbers they hold."""
+def real(names):
+    """Test errors over an additive spline model's, and whether both halves tell one story."""
     peers = json.loads(rule_peers.RESULTS.read_text()) if rule_peers.RESULTS.exists() else {}
-    print_row("table", "linear", "`fit_rule`", "`all_units=True`", "RuleFit", "EBM")
-    print_row(*["---"] * 6)
-    for name in rule_peers.NAMES:
+    models = "linear", "`fit_rule`", "`all_units=True`", "RuleFit", "EBM"
+    print_row("table", "splines", *models, "curves, exceptions", "slopes that flip", "flagged")
+    print_row(*["---"] * 10)
+    for name in names:
         x, y, x_test, y_test, classes = rule_peers.split(name)
-        results, linear = [], rule_peers.linear(name)
-        for all_units in False, True:
-            model, info = je.fit_rule(jax.random.key(0), x, y, classes=classes, all_units=all_units)
-            assert info.ok
-            answers = (je.predict_proba if classes else je.predict)(model, x_test)
-            used = np.asarray(model.basis.parts[1].widths) < 1e6 * (np.ptp(x, axis=0) + 1)
-            size = (x.shape[1] + 1 + used.any(axis=1).sum()) * ((classes or 2) - 1) + 2 * used.sum()
-            results.append((rule_peers.error(y_test, answers, classes), size))
-        results += [peers.get(name, {}).get(peer) for peer in ("RuleFit", "EBM")]
-        cells = [f"{each[0] / linear:.2f} ({each[1]:,})" if each else "" for each in results]
-        print_row(name, f"{linear:,.{max(0, 3 - int(np.log10(linear)))}f}", *cells)
+        first = np.arange(len(y)) % 2 == 0
+        # Halves are taken by weights, so that they compile nothing. The search ignores its key.
+        fits = [
+            je.fit_rule(jax.random.key(0), x, y, classes=classes, **options)
+            for options in ({}, {"all_units": True}, {"weights": first}, {"weights": ~first})
+        ]
+        answer, splines = je.predict_proba if classes else je.predict, rule_peers.splines(name)
+        errors = [rule_peers.linear(name)]
+        errors += [rule_peers.error(y_test, answer(fit[0], x_test), classes) for fit in fits[:2]]
+        errors += [(peers.get(name, {}).get(peer) or [np.nan])[0] for peer in models[3:]]
+        found = [jax.device_get(je.exceptions(m, x, info=info)) for m, info in fits[:1] + fits[2:]]
+        scores = np.array([each.slope / each.slope_error.clip(1e-30) for each in found])
+        print_row(
+            name,
+            f"{splines:.4g}",
+            *(f"{error / splines:.3f}".replace("nan", "") for error in errors),
+            f"{found[0].curved.sum()}, {found[0].active.sum()}",
+            f"{((scores > 3).any(axis=0) & (scores < -3).any(axis=0)).sum()} of {scores[0].size}",
+            str(sum(not info.ok for _, info in fits)),
+        )
 
 
 def speed():
@@ -121,11 +134,17 @@ def print_row(*cells):
 
 
 def main():
-    parts = {"truth": lambda: truth(options.seed, options.noise), "real": real, "speed": speed}
+    parts = {
+        "truth": lambda: truth(options.seed, options.noise, planted.SHAPES[: options.shapes]),
+        "real": lambda: real(options.tables),
+        "speed": speed,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--seed", type=int, default=1, help="draws other planted tables")
     parser.add_argument("--noise", nargs="+", choices=COUNTS, default=COUNTS)
+    parser.add_argument("--shapes", type=int, help="plants only the first so many shapes")
+    parser.add_argument("--tables", nargs="+", choices=rule_peers.NAMES, default=rule_peers.NAMES)
     options = parser.parse_args()
     for name in options.only:
         parts[name]()

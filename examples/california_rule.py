@@ -1,4 +1,4 @@
-"""House values in California as a linear rule and its exceptions, in words and in a picture.
+"""House values in California as a rule and its exceptions, in words and in a picture.
 
 Usage: python examples/california_rule.py [OUT [CSV]], with the table of Pace and Barry (1997).
 """
@@ -19,12 +19,13 @@ out.mkdir(parents=True, exist_ok=True)
 table = pd.read_csv(sys.argv[2] if len(sys.argv) > 2 else DATA / "california_housing.csv")
 held_out = np.random.default_rng(0).random(len(table)) < 0.2
 value = table.pop("target") / 1000
-# Totals of rooms, people and households rise together. Exceptions on all of them would cancel.
 table = table[["longitude", "latitude", "housingMedianAge", "medianIncome"]]
 table.columns = ["longitude", "latitude", "age", "income"]
 frame, y = table[~held_out], value[~held_out]
 
-model, info = je.fit_rule(jax.random.key(0), frame, y, units=5)
+# Neighbouring districts are alike, so those in a square of about 5 km count as one group.
+squares = frame.groupby([frame.longitude // 0.05, frame.latitude // 0.05]).ngroup()
+model, info = je.fit_rule(jax.random.key(0), frame, y, groups=squares)
 found = je.exceptions(model, frame, info=info)
 print(found)
 
@@ -36,4 +37,4 @@ errors = {
 for name, error in errors.items():
     print(f"{name}: test RMSE {error:.1f}")
 print("The linear model's slopes:", je.rule(line)[0])
-je.plot.rule(model, frame, y).figure.savefig(out / "california_rule.png", dpi=70)
+je.plot.rule(model, frame, y, info=info).figure.savefig(out / "california_rule.png", dpi=70)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxelm as je
+from jaxelm.basis.curves import BENDS, STEPS, Curves
 
 X = np.linspace(1, 2, 9)
 PLANE = np.array([[0.0, 0], [1, 0], [0, 4]])
@@ -155,3 +156,55 @@ def test_axes_speak_in_a_frames_names_and_levels():
     line = replace(LINE, encoder=je.table.encoder(frame[["size"]]))
     for draw in je.plot.fit, je.plot.predictions, je.plot.rule:
         assert draw(line, frame, np.arange(4)).get_xlabel() == "size"
+
+
+def test_a_curve_is_drawn_with_its_slope_over_its_partial_residuals(rng):
+    x, zero = rng.uniform(0, 4, (300, 2)), np.zeros((2, BENDS + STEPS), "f")
+    x[:, 0] = x[:, 0].round()
+    line, step = je.basis.linear(x, standardize=False), zero.copy()
+    step[1, BENDS] = 1
+    curves = Curves(line.scaler, np.float32([[0, 0], [4, 4]]), zero + 2, 1e4 * step, zero, zero)
+    basis = je.basis.concat(line, je.basis.radial_at([[1, 1]], 0.5), curves)
+    model = je.Model(basis, np.r_[1, -1, 2, 1.5 * step.ravel()], np.array(0.0))
+    info = je.RuleInfo(0, *[None] * 6, np.array([0.1, np.inf]), np.ones(1), np.zeros(3), [-1, -1])
+    ax = je.plot.rule(model, x, je.predict(model, x) + 0.25, info=info)
+    _, curve, plane, _colorbar = ax.figure.axes
+    assert curve.get_title() == "slope -1; a step of +3 at 2"
+    (_, partial), (along, effect) = (each.get_data() for each in curve.lines)
+    np.testing.assert_allclose(effect, 1.5 * np.sign(along - 2) - along, atol=1e-4)
+    np.testing.assert_allclose(partial, effect + 0.25, atol=1e-4)
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["x1 (undetermined)", "x0"]
+    ends = ax.collections[0].get_segments()[1][:, 0]
+    np.testing.assert_allclose(ends / x[:, 0].std(), [1 - 0.196, 1 + 0.196], rtol=1e-5)
+    # Rows with the same whole number do not overprint.
+    spread = plane.collections[0].get_offsets()[:, 0]
+    assert len(set(spread)) == 300 and np.abs(spread - x[:, 0]).max() <= 0.3
+
+
+def test_users_text_stays_text_in_every_picture():
+    odd, labels = "$^$", ("$^$", "_no")
+    sizes = pd.Categorical([odd, "m", "l", odd], [odd, "m", "l"], ordered=True)
+    frame = pd.DataFrame({odd: [odd, "m", "m", odd], "size " + odd: sizes})
+    encoder = je.table.encoder(frame)
+    x, y = je.table.encode(encoder, frame), np.array(labels)[[0, 1, 1, 0]]
+    basis = je.basis.concat(je.basis.linear(x), je.basis.radial_at([[1, 1]], 0.5))
+    model = je.Model(basis, np.eye(3, 2)[::-1], np.zeros(2), 1.0, 2, encoder, labels)
+    three = replace(model, coef=np.eye(3), intercept=np.zeros(3), classes=3, labels=(*labels, "c"))
+    line = replace(LINE, encoder=je.table.encoder(frame.iloc[:, 1:]))
+    drawn = [
+        je.plot.regions(model, frame, y),
+        je.plot.rule(model, frame, y),
+        je.plot.rule(three, frame, y),
+        je.plot.centers(model, frame),
+        *(
+            draw(line, frame, np.arange(4))
+            for draw in (je.plot.fit, je.plot.predictions, je.plot.rule)
+        ),
+        je.plot.losses([2, 1], label=odd),
+        je.plot.sweep([1, 100], [2, 1], name=odd, score=odd, label=odd),
+    ]
+    for ax in drawn:
+        ax.figure.draw_without_rendering()  # Read as mathematics, the name would raise.
+    assert [text.get_text() for text in drawn[0].get_legend().get_texts()] == list(labels)
+    assert drawn[0].get_xlabel() == odd
+    assert not drawn[1].figure.axes[1].patches  # No ellipse lies over a yes/no axis.

@@ -6,11 +6,11 @@ import optax
 import pandas as pd
 import pytest
 from scipy.optimize import curve_fit
+from scipy.signal import lfilter
 from scipy.spatial.distance import cdist
 
 import jaxelm as je
 from benchmarks import planted as tables
-from jaxelm.models.rules import minimum
 
 SLOPE, OFFSET = np.array([1.5, -2.0]), 0.5
 
@@ -44,6 +44,7 @@ def test_a_staged_rule_stays_bit_for_bit_under_weight_decay(key):
     decay = optax.adamw(0.01, weight_decay=0.5)
     model, info = je.fit_rule(key, X, Y, units=6, mode="staged", optimizer=decay, steps=30)
     assert info.ok and info.losses[-1] != info.losses[0]
+    assert not je.exceptions(model, X).active.all()
     np.testing.assert_array_equal(model.coef[:2], first.coef)
     np.testing.assert_array_equal(np.append(*je.rule(model)), np.append(*je.rule(first)))
 
@@ -55,7 +56,10 @@ def test_a_classifier_finds_an_island_on_the_wrong_side(key, mode):
     model, info = je.fit_rule(key, X, labels, units=6, classes=2, mode=mode)
     right = je.predict_label(model, X) == labels
     assert info.ok and right.mean() > 0.96 and right[island].mean() > 0.85
-    assert (je.explain(model, X)[0].argmax(axis=1) != labels)[island].all()
+    slope, offset = jax.device_get(je.rule(model))
+    assert ((X @ slope + offset[None]).argmax(axis=1) != labels)[island].all()
+    # Beside frozen slopes, the rule's curves may reach some of the island.
+    assert mode == "staged" or (je.explain(model, X)[0].argmax(axis=1) != labels)[island].all()
     first, _ = je.fit_softmax(je.basis.linear(X), X, labels, classes=2)
     same = (model.coef[:2] == first.coef).all() and (model.intercept == first.intercept).all()
     assert same == (mode == "staged")
@@ -331,21 +335,6 @@ def test_the_order_of_three_classes_changes_nothing(key, seed):
     )
 
 
-def test_a_large_table_returns_to_python_often_for_the_same_answer(key, monkeypatch):
-    whole, _ = je.fit_rule(key, X, Y, units=6)
-    advance, taken = minimum._advance, []
-
-    def counted(*args):
-        run = advance(*args)
-        taken.append(int(run.steps) - int(args[-1].steps))
-        return run
-
-    monkeypatch.setattr(minimum, "_NUMBERS_AT_ONCE", 2**16)
-    monkeypatch.setattr(minimum, "_advance", counted)
-    np.testing.assert_array_equal(je.fit_rule(key, X, Y, units=6)[0].coef, whole.coef)
-    assert max(taken) == 2
-
-
 @pytest.mark.parametrize("classes", [None, 2])
 @pytest.mark.parametrize("mode", ["joint", "staged"])
 @pytest.mark.slow
@@ -371,10 +360,173 @@ def test_a_gap_in_a_frame_is_a_term_of_the_rule(key, rng):
     model, _ = je.fit_rule(key, frame, y, units=6)
     lines = str(je.exceptions(model, frame)).splitlines()
     assert lines[3].endswith("× age is missing") and len(lines) == 6
-    assert lines[5].startswith("  +3 where age is 61 ± 4 (")
+    # The rows with a gap get none of the bump, whether or not that is spelled out.
+    assert lines[5].replace(" and age is not missing", "").startswith("  +3 where age is 61 ± 4 (")
     np.testing.assert_allclose(je.predict(model, frame), y, atol=0.05)
 
 
 def test_the_bar_reaches_its_end(key, capsys):
     assert je.fit_rule(key, X, Y, units=6, progress=True)[1].ok
     assert "100%" in capsys.readouterr().err
+
+
+# Tables whose truth is not made of bumps. They have the shape of `X`, and so compile nothing.
+TEN = 5 * X + 5
+A, B = TEN.T
+NOISE = np.random.default_rng(1).normal(size=1000)
+
+
+def read(x, y, **options):
+    model, info = je.fit_rule(jax.random.key(0), x, y, units=6, **options)
+    assert info.ok
+    return model, jax.device_get(je.exceptions(model, x, info=info))
+
+
+def bump(values, center, width):
+    return np.exp(-np.square((values - center) / width) / 2)
+
+
+@pytest.mark.parametrize("noise", [0, 0.03, 1])
+def test_a_parabola_is_one_curve_with_its_average_slope(noise):
+    y = 0.2 * A**2 + noise * NOISE
+    model, found = read(TEN, y)
+    assert found.curved.tolist() == [True, False] and not found.active.any()
+    assert abs(found.slope[0] - np.polyfit(A, 0.2 * A**2, 1)[0]) < 0.002 + 0.03 * noise
+    assert abs(found.slope[0] - 2) < 3 * found.slope_error[0] < 0.1
+    np.testing.assert_allclose(found.end_slopes[0], [0.2, 3.8], atol=0.05 + 0.6 * noise)
+    assert "curved: slope +0." in str(found) and "Structure" not in str(found)
+    np.testing.assert_allclose(found.shares.sum(), 1 - noise**2 / y.var(), atol=0.01)
+    # The curve belongs to the rule, and has no line of its own.
+    of_rule, rest = je.explain(model, TEN)
+    assert je.metrics.rmse(of_rule, 0.2 * A**2) < 0.01 + 0.15 * noise and not rest.any()
+    curve = np.asarray(of_rule) - TEN @ found.slope - found.offset
+    np.testing.assert_allclose(np.polyfit(A, curve, 1), 0, atol=1e-3)
+
+
+def test_a_threshold_is_one_curve_with_its_place_and_height():
+    model, found = read(TEN, 3 * (A > 4.3) + B + 0.3 * NOISE)
+    assert found.curved.tolist() == [True, False] and not found.active.any()
+    (place,), (height,) = (
+        found.step_at[found.step_height != 0],
+        found.step_height[found.step_height != 0],
+    )
+    assert ((place < A) == (A > 4.3)).all() and abs(height - 3) < 0.12
+    assert f"a step of {height:+.3g} at 4." in str(found)
+    assert je.metrics.rmse(je.predict(model, TEN), 3 * (A > 4.3) + B) < 0.04
+
+
+def test_a_kink_is_one_curve():
+    found = read(TEN, np.abs(A - 4) + 0.05 * NOISE)[1]
+    assert not found.active.any() and not found.step_height.any()
+    np.testing.assert_allclose(found.end_slopes[0], [-1, 1], atol=0.1)
+
+
+def test_a_product_is_said_to_be_left():
+    found = read(TEN, 0.2 * A * B + NOISE)[1]
+    assert not found.active.any() and "Structure is left: the residuals follow x0 × x1." in str(
+        found
+    )
+    assert (np.abs(found.slope - 1) < 3 * found.slope_error).all()
+
+
+def test_bumps_on_one_input_are_exceptions_and_no_curve():
+    found = read(TEN, A + 2 * bump(B, 3, 0.4) - 1.5 * bump(B, 7, 0.7) + 0.3 * NOISE)[1]
+    assert inputs_of(found) == [[1], [1]] and not found.curved.any()
+    np.testing.assert_allclose(np.sort(found.height[:2]), [-1.5, 2], atol=0.15)
+
+
+BENT = 0.2 * A**2 + 2 * (B > 6) + 3 * bump(A, 5, 1) * bump(B, 3, 0.8) + 0.3 * NOISE
+
+
+def test_curves_and_an_exception_are_told_apart_whatever_the_key_and_are_saved(tmp_path):
+    model, found = read(TEN, BENT)
+    assert found.curved.all() and inputs_of(found) == [[0, 1]]
+    assert abs(found.height[0] - 3) < 3 * found.height_error[0] < 0.5
+    np.testing.assert_array_equal(
+        je.fit_rule(jax.random.key(7), TEN, BENT, units=6)[0].coef, model.coef
+    )
+    je.save(tmp_path / "rule", model)
+    np.testing.assert_array_equal(
+        je.predict(je.load(tmp_path / "rule"), TEN), je.predict(model, TEN)
+    )
+    # Beyond the rows, only the average slope goes on.
+    far = je.predict(model, [[20.0, 8], [30, 8]])
+    np.testing.assert_allclose(np.diff(far), 10 * found.slope[0], rtol=1e-4)
+
+
+def test_staged_slopes_stay_the_plain_fits_beside_curves():
+    model, found = read(TEN, BENT, mode="staged")
+    plain = je.fit(je.basis.linear(TEN), TEN, BENT)[0]
+    np.testing.assert_array_equal(np.append(*je.rule(model)), np.append(*je.rule(plain)))
+    assert found.curved.all() and je.metrics.rmse(je.predict(model, TEN), BENT) < 0.35
+
+
+def test_without_curves_exceptions_stay_local_and_do_not_cancel():
+    model, found = read(TEN, 0.2 * A**2 + 3 * np.sin(A * B / 8) + 0.3 * NOISE, curves=False)
+    assert len(model.basis.parts) == 2 and not found.curved.any()
+    assert found.active.all() and "Every unit is in use" in str(found)
+    assert found.rows.max() <= 200
+    values = np.asarray(je.features(model.basis.parts[1], TEN), float)
+    effects = values * np.sign(model.coef[2:])[None] / np.linalg.norm(values, axis=0)
+    assert values.max(axis=0).min() > 0.7 and (effects.T @ effects).min() > -0.5
+
+
+@pytest.mark.parametrize("far", [0, 8])
+def test_two_far_outliers_hide_no_exception(far):
+    x, y = X.copy(), Y.copy()
+    x[:2, 0], y[:2] = x[:2, 0] + far, -30
+    found = read(x, y)[1]
+    assert found.active.sum() == 3
+    assert cdist(PLACES, found.center[:3]).min(axis=1).max() < 0.06
+
+
+def test_groups_keep_correlated_noise_from_passing_for_exceptions():
+    x, invented, misses = np.c_[np.arange(1000), B], 0, []
+    for seed in range(10):
+        noise = lfilter([1], [1, -0.8], np.random.default_rng(seed).normal(size=1000))
+        found = read(x, x @ [0.01, 1] + noise, groups=np.arange(1000) // 50)[1]
+        invented += found.active.any() or found.curved.any()
+        misses += list(np.abs(found.slope - [0.01, 1]) / found.slope_error)
+    assert invented <= 1 and 0.5 < np.sqrt(np.mean(np.square(misses))) < 1.5
+    # A true exception still stands out.
+    y = x @ [0.01, 1] + noise + 8 * bump(B, 3, 0.4)
+    assert inputs_of(read(x, y, groups=np.arange(1000) // 50)[1]) == [[1]]
+    with pytest.raises(ValueError, match="groups has shape"):
+        read(x, y, groups=[0, 1])
+
+
+def test_an_exception_on_discrete_inputs_has_the_error_of_a_mean():
+    x = np.c_[np.arange(1000) % 4, np.arange(1000) // 4 % 4]
+    cell = (x == [1, 2]).all(axis=1)
+    found = read(x, x @ [100, 50] + 600 * cell + 200 * NOISE)[1]
+    assert found.rows[found.active].tolist() == [cell.sum()]
+    assert 0.9 < found.height_error[0] / (200 / cell.sum() ** 0.5) < 2
+
+
+def test_a_flag_on_one_row_has_the_error_of_one_row():
+    found = read(np.c_[A, np.arange(1000) == 5], A + NOISE)[1]
+    np.testing.assert_allclose(found.slope_error[1], 1, rtol=0.1)
+
+
+def test_one_area_in_two_units_has_undetermined_slopes():
+    found = read(np.c_[A, 10.7639 * A], A + NOISE)[1]
+    assert np.isinf(found.slope_error).all() and str(found).count("undetermined") == 2
+
+
+def test_a_flagged_fit_says_so_and_a_year_has_no_comma():
+    _, found = read(np.c_[A + 2005, B], B + 3 * bump(A, 5, 0.4) + 0.01 * NOISE)
+    assert "where x0 is 2010 ± 0.4" in str(found) and "flagged" not in str(found)
+    assert "flagged DIVERGED" in str(replace(found, status=np.int32(je.Status.DIVERGED)))
+
+
+@pytest.mark.slow
+def test_a_table_of_prices_is_read_alike_from_both_halves(key, table):
+    x, y, _ = table("california_housing")
+    rows = np.random.default_rng(0).permutation(len(y))[:2000]
+    x, y, scores = x[rows][:, [0, 1, 2, 3, 5, 7]], y[rows], []
+    for half in np.arange(2000) % 2 == [[0], [1]]:
+        model, info = je.fit_rule(key, x, y, weights=half)
+        found = je.exceptions(model, x[half], info=info)
+        assert info.ok and found.curved.any() and (found.rows[found.active] <= 200).all()
+        scores.append(found.slope / found.slope_error)
+    assert not ((np.max(scores, axis=0) > 3) & (np.min(scores, axis=0) < -3)).any()

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.base import Basis, PreciseBasis, check_basis, count_units, evaluate, evaluate_once
+from jaxelm.basis.curves import Curves
 from jaxelm.core import checks
 from jaxelm.core.closures import Closure, capture
 from jaxelm.core.data import Inputs
@@ -56,7 +57,9 @@ class Concat(Composite):
             return []
         row: Any = jax.ShapeDtypeStruct((1, linear[0].scaler.shift.shape[-1]), jnp.float32)
         return [
-            pair for pair in self._places(Inputs(row)) if isinstance(pair[0], Linear | Constant)
+            pair
+            for pair in self._places(Inputs(row))
+            if isinstance(pair[0], Linear | Constant | Curves)
         ]
 
     def _places(self, x: Inputs) -> list[tuple[Basis, slice]]:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.callables import Functions, Wrapped
 from jaxelm.basis.combined import Chain, Concat
+from jaxelm.basis.curves import Curves
 from jaxelm.basis.hidden_layer import ACTIVATIONS, Neurons
 from jaxelm.basis.polynomials import Polynomial
 from jaxelm.basis.radial_units import Radial
@@ -62,6 +63,7 @@ KINDS: dict[str, type] = {
     "running": Running,
     "chain": Chain,
     "wrapped": Wrapped,
+    "curves": Curves,
     "opt_state": OptState,
     "patches": Patches,
     "cells": Cells,

@@ -1,20 +1,26 @@
-"""Where one more bump would help most: a beam search over products of bumps on single inputs."""
+"""Where one more bump would help most: score tests on products of bumps on single inputs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxelm.basis.curves import BENDS
 from jaxelm.linalg.products import matmul, nonzero
-from jaxelm.models.rules.bumps import IGNORED, Problem, Survey, responses
+from jaxelm.models.rules.curves import Layout, curve_coefficients, quantile_cells
+from jaxelm.models.rules.objective import IGNORED, MOST_SHARE, Problem, responses
+from jaxelm.models.rules.survey import Prices, Survey, column_dispersion
 from jaxelm.runtime.chunks import chunk_rows, sum_chunks
+from jaxelm.runtime.stages import compiled
 
 # Each input offers this many wide, middling and narrow bumps.
-_TRIALS = (4, 8, 16)
+_TRIALS = (4, 10, 18)
+# The search keeps this many candidates, and gives them up to this many inputs at once.
 _BEAM, _DEPTH = 24, 3
-_LONGEST_STEP = 4.0
+# A curve's detail is all but the two broadest of its bends, which come last.
+DETAIL = BENDS - 2
 
 
 class Shapes(NamedTuple):
@@ -24,98 +30,132 @@ class Shapes(NamedTuple):
     log_widths: Array
 
 
-def make_grid(key: Array, problem: Problem) -> Shapes:
+def make_grid(problem: Problem) -> Shapes:
     """Bumps on single inputs, laid out by quantiles so that a skewed input is covered evenly."""
-    z, finest = problem.linear[1:], 2 * _TRIALS[-1]
-    jitter = jax.random.uniform(key, (), jnp.float32).astype(z.dtype)
-    levels = (np.arange(finest + 1, dtype=z.dtype) + jitter - 0.5) / finest
-    levels *= problem.site_weight * problem.count
-
-    def quantiles(values: Array) -> Array:
-        values, weights = lax.sort((values, problem.weights), num_keys=1, is_stable=False)
-        return values[(jnp.cumsum(weights)[None, :-1] < levels[:, None]).sum(axis=1)]
-
-    inner = lax.map(quantiles, z)[:, 1:-1]
-    edges = jnp.hstack([problem.bounds[0][:, None], inner, problem.bounds[1][:, None]])
-    middles = np.concatenate([np.linspace(0, finest, n).round().astype(int) for n in _TRIALS])
-    steps = np.repeat([finest // n for n in _TRIALS], _TRIALS)
-    low, high = np.maximum(middles - steps, 1), np.minimum(middles + steps, finest - 1)
-    widths = (edges[:, high] - edges[:, low]) * (0.8 * steps / (high - low)).astype(z.dtype)[None]
-    # An input with few values gets bumps that tell them apart.
-    return Shapes(edges[:, middles], jnp.log(jnp.where(widths > 1e-3, widths, 0.25)))
+    middles = np.concatenate([np.linspace(0.01, 0.99, count) for count in _TRIALS])
+    centers, widths = quantile_cells(problem, middles, 0.8 / np.repeat(_TRIALS, _TRIALS))
+    return Shapes(centers, jnp.log(widths))
 
 
-def best_bump(problem: Problem, at: Survey, grid: Shapes, price: Array) -> tuple[Array, Shapes]:
-    """The heights and shape with the best score test, less half the `price` for each input.
+def best_bump(problem: Problem, at: Survey, grid: Shapes, hidden: Shapes, price: Array) -> Shapes:
+    """The bump with the best score test, less half the `price` for each input, by a beam search.
 
     As in MARS (Friedman, 1991), a candidate is a parent times a factor on one more input. The
-    first parents are the constant and the present bumps, and the later ones the best candidates.
+    first parents are the constant, the present bumps and those `hidden` in the curves. The later
+    ones are the best candidates.
     """
     inputs, trials = grid.centers.shape
-    # Two more rows, of residual zero, make a lone outlier a poor prize.
-    ballast = 2 * matmul(at.errors.curvature, problem.weights) / problem.count + 1e-3
 
-    def extend(parents: Shapes, _: None) -> tuple[Shapes, Any]:
-        gradient, hessian = _moments(problem, at, parents, grid)
-        heights = gradient / (hessian + ballast[:, None, None])
+    def extend(parents: Shapes, _: None) -> tuple[Shapes, tuple[Array, Shapes]]:
         unused = parents.log_widths == IGNORED
         allowed = unused & ~(unused.all(axis=1) & (np.arange(_BEAM) > 0))[:, None]
-        gains = jnp.where(jnp.repeat(allowed, trials, axis=1), (heights * gradient).sum(axis=0), -1)
+        gains = _rough_gains(problem, at, parents, grid)
+        gains = jnp.where(jnp.repeat(allowed, trials, axis=1), gains, -1)
         gains, picks = lax.top_k(gains.ravel(), 8 * _BEAM)
         # Equal gains come from one bump, reached in different ways.
         gains = jnp.where(jnp.abs(gains / jnp.roll(gains, 1) - 1) < 1e-4, -1, gains)
         gains, distinct = lax.top_k(gains, _BEAM)
-        picks = picks[distinct]
-
-        parent, factor = lax.div(picks, np.int32(grid.centers.size)), picks % grid.centers.size
-        new = (factor // trials)[:, None] == np.arange(inputs, dtype=np.int32)[None]
+        parent, factor = jnp.divmod(picks[distinct], grid.centers.size)
+        new = (factor // trials)[:, None] == np.arange(inputs)[None]
         children = jax.tree.map(
             lambda offer, old: jnp.where(new, offer.ravel()[factor][:, None], old[parent]),
             grid,
             parents,
         )
-        heights, gradient = (part.reshape(len(part), -1)[:, picks] for part in (heights, gradient))
-        heights /= _novelty(problem, at, children) + 0.02
-        sizes = (children.log_widths < IGNORED).sum(axis=1, dtype=gradient.dtype)
-        merits = (heights * gradient).sum(axis=0) - sizes * price * problem.site_weight / 2
-        return children, (jnp.where(gains < 0, -jnp.inf, merits), (heights.T, children))
+        sizes = (children.log_widths < IGNORED).sum(axis=1)
+        merits = _local_gains(problem, at, responses(problem.powers, *children)) - sizes * price / 2
+        return children, (jnp.where(gains < 0, -jnp.inf, merits), children)
 
-    present = Shapes(*at.fit.params[1:])
-    first = jax.tree.map(
-        lambda part, blank: jnp.pad(part, ((1, _BEAM), (0, 0)), constant_values=blank)[:_BEAM],
-        present,
-        Shapes(0, IGNORED),  # type: ignore[arg-type]
-    )
+    def after_constant(blank: float, *parts: Array) -> Array:
+        return jnp.pad(jnp.vstack(parts), ((1, _BEAM), (0, 0)), constant_values=blank)[:_BEAM]
+
+    first = Shapes(*map(after_constant, (0, IGNORED), at.fit.params[1:], hidden))
     merits, found = lax.scan(extend, first, length=min(_DEPTH, inputs))[1]
-    heights, shape = jax.tree.map(
-        lambda part: part.reshape(merits.size, -1)[merits.argmax()], found
-    )
-    if problem.classify:
-        # A logit's own Newton step ignores the others, and overshoots where the model is sure.
-        heights /= jnp.maximum(2, jnp.abs(heights).max() / _LONGEST_STEP)
-    return heights, shape
+    return jax.tree.map(lambda part: part.reshape(-1, inputs)[merits.argmax()], found)
 
 
-def _moments(problem: Problem, at: Survey, parents: Shapes, grid: Shapes) -> tuple[Array, Array]:
-    """The score and the curvature in each candidate's heights, `(outputs, parents, factors)`."""
-    inputs, sharpness = len(grid.centers), jnp.exp(-grid.log_widths)
+def bumps_in_curves(problem: Problem, at: Survey, grid: Shapes, layout: Layout) -> Shapes:
+    """For each curve, the bump that looks most like it, in order of that likeness.
+
+    A curve hides such a bump from the residuals, and also the shadow of one on several inputs.
+    """
+
+    def likeness(curve: tuple[Array, ...]) -> Array:
+        index, columns, coefficients = curve
+        own = jax.tree.map(lambda part: part[index, None], grid)
+        overlaps = matmul(
+            columns * problem.weights[None], _factors(problem.inputs[index, None], own).T
+        )
+        norms = problem.total(columns**2) + 1e-6 * problem.count
+        energies = (coefficients**2).sum(axis=0) * norms
+        # The broadest bends may be a true curve's, so they count no more than the largest detail.
+        say = jnp.minimum(energies[:DETAIL].max() / nonzero(energies), 1)
+        sizes = matmul(say / norms, overlaps**2) * matmul(say, energies)
+        return jnp.square(matmul(coefficients * say[None], overlaps)).sum(axis=0) / nonzero(sizes)
+
+    columns = at.rule[problem.plain.shape[1] :].reshape(*at.fit.variances.shape, -1)
+    coefficients = curve_coefficients(problem, at.fit).swapaxes(0, 1)
+    found = lax.map(likeness, (layout.inputs, columns[:, :BENDS], coefficients[..., :BENDS]))
+    likest, order = lax.top_k(found.max(axis=1), len(found))
+    own = (layout.inputs[order, None] == np.arange(len(grid.centers))[None]) & (likest[:, None] > 0)
+    centers, log_widths = (part.T[found.argmax(axis=1)[order]] for part in grid)
+    return Shapes(centers, jnp.where(own, log_widths, IGNORED))
+
+
+@compiled(cold=True)
+def best_interaction(problem: Problem, prices: Prices, at: Survey) -> tuple[Array, Array]:
+    """The two inputs whose product best explains the residuals, and its gain less its price.
+
+    They are −1 if noise could do as well.
+    """
+    z, score = problem.inputs, at.errors.score
+    sums = lax.map(lambda own: matmul(z * (own * problem.weights)[None], z.T) ** 2, score).sum(0)
+    squares = jnp.square(score).sum(axis=0, keepdims=True)
+    spreads = nonzero(matmul(z**2 * squares * problem.weights[None], z.T**2))
+    pair = jnp.stack(jnp.divmod((sums / spreads).argmax(), len(z)))
+    product = z[pair].prod(axis=0, keepdims=True)
+    price = (prices.bump + prices.input) * column_dispersion(problem, at.errors, product)
+    gain = score_test(problem, at, product) - price
+    return jnp.where(gain > 0, jnp.sort(pair), -1), gain[0]
+
+
+def score_test(problem: Problem, at: Survey, columns: Array) -> Array:
+    """The deviance that each new column would gain, once the present ones have adapted to it."""
+    weighted = (problem.weights[None] * at.errors.curvature)[:, None] * columns[None]
+    known = jnp.square(matmul(matmul(weighted, at.design.T), at.whiteners.mT)).sum(axis=2)
+    alone = (weighted * columns[None]).sum(axis=2)
+    # The floor keeps rounding from making a near copy of a present column look new.
+    novelty = jnp.maximum(1 - known / nonzero(alone), 0) + 0.003
+    scores = matmul(at.errors.score * problem.weights[None], columns.T)
+    return (scores**2 / (novelty * (alone + _damping(problem, at)[:, None]))).sum(axis=0)
+
+
+def _local_gains(problem: Problem, at: Survey, bumps: Array) -> Array:
+    """`score_test`, marked down for bumps that must shrink before they are exceptions."""
+    excess = problem.total(bumps > 0.5) * ~problem.all_units / (MOST_SHARE * problem.count)
+    return score_test(problem, at, bumps) / jnp.maximum(excess, 1) ** 2
+
+
+def _rough_gains(problem: Problem, at: Survey, parents: Shapes, grid: Shapes) -> Array:
+    """The `(parents, factors)` gains of all products, if nothing else adapted to them."""
 
     def of_chunk(chunk: tuple[Array, ...], weights: Array) -> tuple[Array, Array]:
         powers, score, curvature = (part.T for part in chunk)
-        gaps = (powers[1 : 1 + inputs, None] - grid.centers[..., None]) * sharpness[..., None]
-        factors = jnp.exp(-jnp.square(gaps) / 2).reshape(grid.centers.size, -1)
+        factors = _factors(powers[1 : 1 + len(grid.centers)], grid)
         values = responses(powers, *parents)[None]
         gradient = matmul((weights[None] * score)[:, None] * values, factors.T)
         return gradient, matmul((weights[None] * curvature)[:, None] * values**2, factors.T**2)
 
     rows = problem.powers.T, at.errors.score.T, at.errors.curvature.T
-    return sum_chunks(of_chunk, rows, problem.weights, chunk_rows(grid.centers.size, 256))
+    scores, alone = sum_chunks(of_chunk, rows, problem.weights, chunk_rows(grid.centers.size, 256))
+    return (scores**2 / (alone + _damping(problem, at)[:, None, None])).sum(axis=0)
 
 
-def _novelty(problem: Problem, at: Survey, shapes: Shapes) -> Array:
-    """For each output, the share of each candidate that the present columns cannot stand in for."""
-    values = responses(problem.powers, *shapes)[None]
-    weighted = (problem.weights[None] * at.errors.curvature)[:, None] * values
-    overlaps = matmul(weighted, jnp.concatenate([problem.linear, at.bumps]).T)
-    known = jnp.square(matmul(overlaps, at.whiteners.mT)).sum(axis=2)
-    return 1 - known / nonzero((weighted * values).sum(axis=2))
+def _factors(z: Array, grid: Shapes) -> Array:
+    gaps = (z[:, None] - grid.centers[..., None]) * jnp.exp(-grid.log_widths)[..., None]
+    return lax.collapse(jnp.exp(-jnp.square(gaps) / 2), 0, 2)
+
+
+def _damping(problem: Problem, at: Survey) -> Array:
+    """The curvature of two pseudo-observations, which damp a single outlier."""
+    return 2 * problem.total(at.errors.curvature) / problem.count + 1e-3

@@ -1,4 +1,4 @@
-"""The minimum of the objective for given inputs of each bump, and its derivative."""
+"""The minimum of the objective for given curves and inputs of each bump, and its derivative."""
 
 import functools
 from collections.abc import Callable
@@ -12,26 +12,26 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxelm.linalg.products import matmul
-from jaxelm.models.rules.bumps import (
+from jaxelm.models.rules.curves import Layout, rule_columns
+from jaxelm.models.rules.objective import (
     LOG_WIDEST,
     Fit,
     Params,
     Problem,
-    Survey,
     constrain,
     estimate_noise,
     evaluate,
-    mean_loss,
     objective,
 )
-from jaxelm.runtime.stages import compiled, repeat
+from jaxelm.models.rules.survey import Survey
+from jaxelm.runtime.stages import compiled
 
 _MOST_STEPS = 100
-# One compiled call passes over about this many numbers, so that Ctrl-C is heard between calls.
-_NUMBERS_AT_ONCE = 2**26
 
 
 class _Iterate(NamedTuple):
+    """A point of L-BFGS, the `move` to try from it, and the objective's `slope` along that."""
+
     point: Array
     value: Array
     slope: Array
@@ -39,42 +39,22 @@ class _Iterate(NamedTuple):
     history: Any
 
 
-class _Run(NamedTuple):
-    fit: Fit
-    iterate: _Iterate
-    steps: Any
-    going: Any
-
-
-def refine(problem: Problem, at: Survey) -> Fit:
-    """The nearest minimum, by L-BFGS with backtracking."""
-    first = _first_iterate(sum(part.size for part in at.fit.params), at.noise.dtype)
-    run = _Run(at.fit, first, np.int32(0), np.bool_(True))
-    steps = max(_NUMBERS_AT_ONCE // (problem.powers.size + 4 * at.bumps.size), 1)
-    advance = functools.partial(_advance, problem, at, np.int32(steps))
-    return repeat(advance, run, lambda now: now.going, _MOST_STEPS).fit
-
-
-@functools.cache
-def _first_iterate(size: int, dtype: Any) -> _Iterate:
-    zero, infinity = np.zeros(size, dtype), np.array(np.inf, dtype)
-    shapes = jax.eval_shape(optax.scale_by_lbfgs().init, zero)
-    history = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return _Iterate(zero, infinity, -infinity, zero, history)  # type: ignore[arg-type]
-
-
 @compiled()
-def _advance(problem: Problem, at: Survey, more: Array, run: _Run) -> _Run:
-    """Some more steps. `optax.lbfgs` would compile the objective several times."""
-    moved, lbfgs = _coordinates(problem, at)[1], optax.scale_by_lbfgs()
-    tolerance = 30 * jnp.finfo(at.noise.dtype).eps ** 0.5 * problem.site_weight
-    last = run.steps + more
+def refine(problem: Problem, at: Survey, start: Fit) -> Fit:
+    """The minimum nearest to `start`, which must be close to the fit that was surveyed.
 
-    def attempt(state: tuple[Array, _Iterate]) -> tuple[Array, _Iterate]:
+    This is optax's L-BFGS direction with backtracking. Its own line searches would compile the
+    objective several times.
+    """
+    (zero, moved), lbfgs = _coordinates(problem, at, start), optax.scale_by_lbfgs()
+    # It stops when a step promises about 0.01 of deviance in float32, and far less in float64.
+    tolerance = 30 * jnp.finfo(zero.dtype).eps ** 0.5
+
+    def attempt(state: tuple[Any, _Iterate]) -> tuple[Any, _Iterate]:
         steps, now = state
         point = now.point + now.move
         value, gradient = jax.value_and_grad(
-            lambda vector: objective(problem, moved(vector), at.fit.used, at.noise)
+            lambda vector: objective(problem, at.rule, moved(vector), at.noise)
         )(point)
 
         def turn() -> tuple[Array, Any]:
@@ -91,58 +71,54 @@ def _advance(problem: Problem, at: Survey, more: Array, run: _Run) -> _Run:
 
         return steps + 1, lax.cond(value <= now.value, take, shorten)
 
-    def promising(steps: Array, now: _Iterate) -> Array:
-        return (steps < _MOST_STEPS) & (now.slope < -tolerance)
+    infinity = np.array(np.inf, zero.dtype)
+    end = lax.while_loop(
+        lambda state: (state[0] < _MOST_STEPS) & (state[1].slope < -tolerance),
+        attempt,
+        (0, _Iterate(zero, infinity, -infinity, zero, lbfgs.init(zero))),  # type: ignore[arg-type]
+    )[1]
+    return constrain(problem, moved(end.point))
 
-    steps, now = lax.while_loop(
-        lambda state: promising(*state) & (state[0] < last), attempt, (run.steps, run.iterate)
-    )
-    return _Run(Fit(moved(now.point), at.fit.used), now, steps, promising(steps, now))
 
-
-def _coordinates(problem: Problem, at: Survey) -> tuple[Array, Callable[[Array], Params]]:
-    """A zero vector, and a map from such vectors to parameters that makes the Hessian near 1."""
-    start, used = at.fit
+def _coordinates(problem: Problem, at: Survey, fit: Fit) -> tuple[Array, Callable[[Array], Fit]]:
+    """A zero vector, and a map from such vectors to fits that makes the Hessian near 1."""
+    start = fit.params
     # The curvatures in a bump's shape, were the rows spread evenly under it.
     masses = matmul(jnp.square(start.heights).T, at.errors.curvature) * jnp.square(at.bumps)
-    reach = lax.rsqrt(matmul(masses, problem.weights) + problem.site_weight)
     widths = jnp.exp(jnp.minimum(start.log_widths, LOG_WIDEST))
-    stretch = used * reach[:, None] * jnp.maximum(widths, 1)
+    stretch = fit.used * lax.rsqrt(problem.total(masses) + 1)[:, None] * jnp.maximum(widths, 1)
     flat, unravel = ravel_pytree(start)
 
-    def moved(vector: Array) -> Params:
+    def moved(vector: Array) -> Fit:
         step = unravel(vector)
-        return Params(
-            start.readout + (step.readout[:, :, None] * at.whiteners).sum(axis=1) / 2**0.5,
+        params = Params(
+            start.readout + matmul(step.readout[:, None], at.whiteners)[:, 0] / 2**0.5,
             start.centers + step.centers * stretch * widths,
             start.log_widths + step.log_widths * stretch,
         )
+        return fit._replace(params=params)
 
     return jnp.zeros_like(flat), moved
 
 
 @jax.custom_jvp
-def as_minimum(problem: Problem, at: Survey, value: Array) -> tuple[Params, Array]:
-    """A minimum's parameters and its `mean_loss`, with implicit derivatives in the problem."""
-    return at.fit.params, value
+def as_minimum(problem: Problem, layout: Layout, at: Survey) -> Params:
+    """The parameters of a minimum, with their implicit derivatives in the problem."""
+    return at.fit.params
 
 
 @as_minimum.defjvp
-def _as_minimum_jvp(primals: Any, tangents: Any) -> Any:
-    (problem, at, value), change = primals, tangents[0]
-    zero, moved = _coordinates(problem, at)
+def _as_minimum_jvp(primals: Any, tangents: Any) -> tuple[Params, Params]:
+    (problem, layout, at), change = primals, tangents[0]
+    zero, moved = _coordinates(problem, at, at.fit)
 
-    def answer(problem: Problem, vector: Array) -> tuple[Params, Array]:
-        params = constrain(problem, moved(vector), at.fit.used)
-        return params, estimate_noise(problem, params, *evaluate(problem, params))
+    def answer(problem: Problem, vector: Array) -> Params:
+        return constrain(problem, moved(vector)).params
 
     def gradient(problem: Problem, vector: Array) -> Array:
-        noise = answer(problem, vector)[1]
-        return jax.grad(lambda v: objective(problem, moved(v), at.fit.used, noise))(vector)
-
-    def results(problem: Problem, vector: Array) -> tuple[Params, Array]:
-        params, noise = answer(problem, vector)
-        return params, mean_loss(problem, params, at.fit.used, noise)
+        rule, params = rule_columns(problem, layout, at.fit.steps), answer(problem, vector)
+        noise = estimate_noise(problem, params, *evaluate(problem, rule, params))
+        return jax.grad(lambda v: objective(problem, rule, moved(v), noise))(vector)
 
     identity = jnp.eye(len(zero), dtype=zero.dtype)
     hessian = lax.map(jax.linearize(functools.partial(gradient, problem), zero)[1], identity).T
@@ -150,4 +126,4 @@ def _as_minimum_jvp(primals: Any, tangents: Any) -> Any:
     hessian += 100 * jnp.finfo(zero.dtype).eps * identity
     push = jax.jvp(lambda problem: gradient(problem, zero), (problem,), (change,))[1]
     step = -jnp.linalg.solve(hessian, push)
-    return (at.fit.params, value), jax.jvp(results, (problem, zero), (change, step))[1]
+    return at.fit.params, jax.jvp(answer, (problem, zero), (change, step))[1]

@@ -6,24 +6,29 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxelm.basis.affine import Linear
+from jaxelm.basis.affine import Constant, Linear
 from jaxelm.basis.base import STATIC, evaluate
 from jaxelm.basis.combined import parts_of
+from jaxelm.basis.curves import BENDS, Curves
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.data import Inputs, as_inputs
 from jaxelm.core.trees import all_finite, nan_unless
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.model import Model, check_model, encoded, predict
-from jaxelm.models.rules.bumps import IGNORED
 from jaxelm.models.rules.fitting import RuleInfo
+from jaxelm.models.rules.objective import IGNORED
 from jaxelm.models.rules.wording import describe
 from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 from jaxelm.runtime.padding import COARSE, map_rows, pad_rows
 from jaxelm.runtime.stages import compiled
 from jaxelm.table.encoding import Encoder
 from jaxelm.training.parameters import exception_rows
+
+# The slope at each end of a curve is taken over this share of the range between its outer bends.
+_END = 0.1
 
 
 @jax.tree_util.register_dataclass
@@ -42,10 +47,15 @@ class Exceptions:
         rows: `(units,)`, how many rows of `x` lie where it is above half its height.
         active: `(units,)`, whether the unit is in use.
         unit: `(units,)`, its place among the model's units.
-        slope: `(inputs,)`.
-        offset: the rule is `x @ slope + offset`.
+        slope: `(inputs,)`, the average slopes.
+        offset: the rule is `x @ slope + offset`, plus its curves.
+        curved: `(inputs,)`, whether the input has a curve.
+        end_slopes: `(inputs, 2)`, the slope at its low and its high end, apart from any steps.
+        step_at: `(inputs, 2)`, the places of its steps.
+        step_height: `(inputs, 2)`, how far the rule rises there. It is zero if there is no step.
         height_error: the standard errors of `height`, if `info` was given.
         slope_error: those of `slope`.
+        shares: as in `RuleInfo`, if `info` was given. So are `interaction` and `status`.
     """
 
     center: Array
@@ -56,8 +66,15 @@ class Exceptions:
     unit: Array
     slope: Array
     offset: Array
+    curved: Array
+    end_slopes: Array
+    step_at: Array
+    step_height: Array
     height_error: Array | None
     slope_error: Array | None
+    shares: Array | None = None
+    interaction: Array | None = None
+    status: Array | None = None
     encoder: Encoder | None = None
     classes: tuple[str, ...] | None = field(default=None, metadata=STATIC)
 
@@ -67,36 +84,76 @@ class Exceptions:
 
 
 def rule(model: Model) -> tuple[Array, Array]:
-    """The `(slope, offset)` of a model's linear part, which is `x @ slope + offset`.
+    """Gives a model's linear part, `x @ slope + offset`, in the caller's units.
 
-    Both are in the caller's units: `(inputs,)` and `()`, or `(inputs, outputs)` and `(outputs,)`.
-    The basis must be `basis.linear`, or hold it beside others. For a model of a data frame,
-    `model.encoder.features` names the slopes, and so does `print(exceptions(model, x))`.
+    Where `fit_rule` has given an input a curve, its slope is the average one: that of the
+    least-squares line through its effect on the training rows.
+
+    Args:
+        model: its basis must be `basis.linear`, or hold it beside others. For a model of a data
+            frame, `model.encoder.features` names the slopes.
+
+    Returns:
+        `(slope, offset)`, of shapes `(inputs,)` and `()`, or `(inputs, outputs)` and `(outputs,)`.
+
+    Example:
+        >>> x = np.arange(4.0)
+        >>> slope, offset = je.rule(je.fit(je.basis.linear(x), x, 2 * x + 1, alpha=0)[0])
+        >>> print(slope.round(2), offset.round(2))
+        [2.] 1.0
     """
     return _rule(replace(_check_has_rule(model), encoder=None, labels=None))
 
 
 def explain(model: Model, x: Any) -> tuple[Array, Array]:
-    """`predict(model, x)` as the sum of `(rule_part, exception_part)`."""
+    """Splits each prediction into what the rule says and what the exceptions add.
+
+    Args:
+        model: any model with a linear part. Curves from `fit_rule` belong to the rule.
+        x: `(rows, inputs)`, `(rows,)` or a data frame.
+
+    Returns:
+        `(rule_part, exception_part)`, each in the form of `predict(model, x)`, which is their sum.
+
+    Example:
+        >>> basis = je.basis.concat(
+        ...     je.basis.linear([0.0], standardize=False), je.basis.radial_at([1.0], 0.1)
+        ... )
+        >>> model = je.Model(basis, np.array([2.0, 5.0]), np.array(0.0))
+        >>> print(*(part.round(2) for part in je.explain(model, [1.0, 3.0])))
+        [2. 6.] [5. 0.]
+    """
     model, x, _ = encoded(_check_has_rule(model), x)
     return map_rows(_explain, model, as_inputs(x, allow_empty=True), chunk_rows(len(model.coef)))
 
 
 def exceptions(model: Model, x: Any, *, info: RuleInfo | None = None) -> Exceptions:
-    """The rule and its exceptions, to print or to compute with.
+    """Reads a model as a rule and its exceptions, to print or to compute with.
 
     Args:
         model: from `fit_rule`, or another with Gaussian units beside a linear part.
         x: the rows to count. An exception's importance is its sum of squares over them.
-        info: from the same `fit_rule` call, for standard errors.
+        info: from the same `fit_rule` call. It adds the standard errors, what each part explains,
+            and a warning if structure is left or the fit is flagged.
+
+    Returns:
+        An `Exceptions` record. `print` puts it in words.
+
+    Example:
+        >>> basis = je.basis.concat(
+        ...     je.basis.linear([0.0], standardize=False), je.basis.radial_at([1.0], 0.1)
+        ... )
+        >>> model = je.Model(basis, np.array([2.0, 5.0]), np.array(0.0))
+        >>> print(str(je.exceptions(model, [1.0, 3.0])).splitlines()[4])
+          +5 where x0 is 1 ± 0.1 (1 row)
     """
     bare, x, _ = encoded(_check_has_rule(model), x)
     if not isinstance(info, RuleInfo | None):
         raise TypeError(f"info is a {type(info).__name__}; expected the one from fit_rule.")
     errors = None if info is None else (info.height_error, info.slope_error)
-    if errors and sum(map(len, errors)) != len(model.coef):
-        raise ValueError("info has other sizes than model; expected both from one fit_rule call.")
     found = _exceptions(bare, *pad_rows(as_inputs(x), None, COARSE), errors)
+    if info is not None:
+        found = replace(found, shares=info.shares, interaction=info.interaction, status=info.status)
     names = model.labels or [f"class {label}" for label in range(model.classes or 0)]
     classes = tuple(map(str, names)) if model.classes else None
     return replace(found, encoder=model.encoder, classes=classes)
@@ -119,7 +176,7 @@ def _rule(model: Model) -> tuple[Array, Array]:
         if isinstance(part, Linear):
             slopes.append(coef / jnp.expand_dims(part.scaler.scale, range(1, coef.ndim)))
             offset += matmul(part(jnp.zeros((1, len(coef)), coef.dtype))[0], coef)
-        else:
+        elif isinstance(part, Constant):
             offset += coef[0]
     return functools.reduce(jnp.add, slopes), offset
 
@@ -142,20 +199,45 @@ def _gaussian_units(model: Model) -> Radial:
     return units
 
 
+def _curves(model: Model, slope: Array) -> tuple[Any, Array, Any, Array]:
+    """The fields of `Exceptions` from `curved` to `step_height`."""
+    straight = jnp.stack([slope, slope], axis=1)
+    for part, rows in model.basis.rule_parts():
+        if isinstance(part, Curves):
+            coef, scale = model.coef[rows].reshape(*part.centers.shape, -1), part.scaler.scale
+            low, high = part.centers[:, 0], part.centers[:, BENDS - 1]
+            reach = _END * (high - low)
+            # Sigmoids of no sharpness leave only their share of the trend, and no steps.
+            smooth = replace(part, sharpness=part.sharpness.at[:, BENDS:].set(0))
+            rises = smooth.expand(jnp.stack([low + reach, high]))
+            rises -= smooth.expand(jnp.stack([low, high - reach]))
+            rises = matmul(rises.reshape(2, len(low), -1).swapaxes(0, 1), coef)
+            ends = straight + (rises / nonzero(reach * scale)[:, None, None]).reshape(
+                straight.shape
+            )
+            places = part.scaler.invert(part.centers[:, BENDS:].T).T
+            return coef.any(axis=(1, 2)), ends, places, 2 * coef[:, BENDS:].reshape(ends.shape)
+    return np.zeros(len(slope), bool), straight, np.zeros((len(slope), 2)), 0 * straight
+
+
 @compiled(cold=True)
 def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> Exceptions:
     units, height = _gaussian_units(model), model.coef[exception_rows(model)]
+    slope, offset = _rule(model)
+    if errors and [part.shape for part in errors] != [height.shape, slope.shape]:
+        raise ValueError("info has other sizes than model; expected both from one fit_rule call.")
 
-    def tally(rows: Inputs, weights: Array) -> tuple[Array, Array]:
+    def count(rows: Inputs, weights: Array) -> tuple[Array, Array]:
         values = jnp.where(weights[:, None] > 0, evaluate(units, rows), 0)
         return (values > 0.5).sum(axis=0), jnp.square(values).sum(axis=0)
 
     weights = jnp.ones_like(x.value[:, 0]) if weights is None else weights
-    rows, mass = sum_chunks(tally, x, weights, chunk_rows(len(height)))
+    rows, mass = sum_chunks(count, x, weights, chunk_rows(len(height)))
     relative = height.reshape(len(height), -1) / nonzero(jnp.reshape(model.scale, (1, -1)))
-    active = (height.reshape(len(height), -1) != 0).any(axis=1)
+    active = height.reshape(len(height), -1).any(axis=1)
     order = jnp.argsort(jnp.where(active, -mass * jnp.square(relative).sum(axis=1), 1))
-    readout = height[order], *_rule(model)
+    curved, ends, places, steps = _curves(model, slope)
+    readout = height[order], slope, offset, ends, steps
     errors = (None, None) if errors is None else (errors[0][order], errors[1])
     if model.classes is not None:
         scale = jnp.asarray(model.scale, height.dtype)
@@ -163,10 +245,8 @@ def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> 
     if model.classes == 2:
         readout = jax.tree.map(lambda part: part[..., 1] - part[..., 0], readout)
         errors = jax.tree.map(lambda part: part.sum(axis=-1), errors)
-    height, slope, offset = nan_unless(all_finite(x), readout)
+    height, slope, offset, ends, steps = nan_unless(all_finite(x), readout)
     # Further training may have moved an ignored width, though never near the data's range.
     width = jnp.where(units.log_widths > IGNORED / 2, jnp.inf, units.widths)
-    center = units.centers[order]
-    return Exceptions(
-        center, width[order], height, rows[order], active[order], order, slope, offset, *errors
-    )
+    of_units = units.centers[order], width[order], height, rows[order], active[order], order
+    return Exceptions(*of_units, slope, offset, curved, ends, places, steps, *errors)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxelm.core.status import Status
 from jaxelm.table.encoding import Encoder
 
 # In widths from its centre, where a Gaussian is at half its height.
@@ -19,11 +20,38 @@ def describe(found: Any) -> str:
     longest = max(map(len, terms))
     for at, term in enumerate(terms):
         lines.append(f"  {term:{longest}}{_error(found.slope_error, at)}".rstrip())
+        if found.curved[at]:
+            lines.append(f"      curved: {curve_in_words(found, at)}")
     lines.append("Exceptions:" if found.active.any() else "No exceptions.")
     for at in np.flatnonzero(found.active).tolist():
         count = f"{found.rows[at]:,} row{'s' * int(found.rows[at] != 1)}"
         lines.append(f"  {sentence(found, at)} ({count}){_error(found.height_error, at)}")
+    if found.active.all():
+        lines.append("Every unit is in use, so there may be more exceptions: raise units.")
+    if found.shares is not None:
+        slopes, curves, exceptions = found.shares
+        lines.append(
+            f"Of the variation, the slopes explain {slopes:.0%}, the curves {curves:.0%} "
+            f"and the exceptions {exceptions:.0%}."
+        )
+        if found.interaction[0] >= 0:
+            first, second = (names[at] for at in found.interaction)
+            lines.append(f"Structure is left: the residuals follow {first} × {second}.")
+        if found.status != Status.OK:
+            lines.append(f"The fit is flagged {Status(int(found.status)).name}: do not trust it.")
     return "\n".join(lines)
+
+
+def curve_in_words(found: Any, at: int) -> str:
+    """The slope at each end of one input's curve, and its steps."""
+    low, high = (_each(slope, 2, "+") for slope in found.end_slopes[at])
+    parts = [f"slope {low}" + f" at the low end and {high} at the high end" * (low != high)]
+    for place, height in zip(found.step_at[at], found.step_height[at], strict=True):
+        if height.any():
+            dated = found.encoder and found.encoder.features[at].kind == "date"
+            where = found.encoder.in_words(at, np.ceil(place)) if dated else f"{place:.5g}"
+            parts.append(f"a step of {_signed(height)} at {where}")
+    return "; ".join(parts)
 
 
 def sentence(found: Any, at: int) -> str:
@@ -95,11 +123,14 @@ def _levels(encoder: Encoder, at: int) -> tuple[str | None, ...]:
 def _range(center: float, width: float) -> str:
     """The centre, to the last digit shown of the width."""
     center = round(float(center), 1 - int(np.floor(np.log10(width)))) + 0.0
-    return f"{_digits(center, 12)} ± {_digits(width, 2)}"
+    # A year has no comma.
+    return f"{_digits(center, 12).replace(',', ',' * (abs(center) >= 1e4))} ± {_digits(width, 2)}"
 
 
 def _error(errors: Any, at: int) -> str:
-    return "" if errors is None else f"  s.e. {_each(errors[at], 2, '')}"
+    if errors is None:
+        return ""
+    return "  undetermined" if np.isinf(errors[at]).all() else f"  s.e. {_each(errors[at], 2, '')}"
 
 
 def _signed(values: Any) -> str:

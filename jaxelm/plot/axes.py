@@ -1,0 +1,79 @@
+"""Axes that speak in the caller's names, and the caller's rows as they are drawn."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from jaxelm.core.data import as_inputs
+from jaxelm.models.rules.wording import level_name
+
+_LINE_POINTS = 500
+# The labels that matplotlib gives to what has none.
+_UNNAMED = re.compile(r"_child\d|_container\d|_nolegend_")
+
+
+def labelled(ax: Axes | None, across: str, up: str) -> Axes:
+    """`ax`, or the axes of a new figure, with labels that are never read as mathematics."""
+    ax = plt.subplots(layout="constrained")[1] if ax is None else ax
+    ax.set_xlabel(across, parse_math=False)
+    ax.set_ylabel(up, parse_math=False)
+    return ax
+
+
+def with_legend(ax: Axes, **options: Any) -> Axes:
+    """Adds a legend of the named lines and bars, which may start with `_` or hold `$`."""
+    drawn: list[Any] = [*ax.lines, *ax.containers]
+    named = [each for each in drawn if not _UNNAMED.match(each.get_label())]
+    for text in ax.legend(named, [each.get_label() for each in named], **options).get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
+def name_inputs(ax: Axes, owner: Any, inputs: Sequence[int] | np.ndarray) -> Axes:
+    """Marks the axes with a frame's column names, levels and dates, if `owner` has an encoder."""
+    if (encoder := getattr(owner, "encoder", None)) is None:
+        return ax
+    for axis, at in zip((ax.xaxis, ax.yaxis), inputs, strict=False):
+        feature = encoder.features[at]
+        in_words = feature.kind in ("level", "missing", "rank", "date")
+        axis.set_label_text(feature.column if in_words else str(feature))
+        if feature.kind in ("level", "missing"):
+            axis.set_ticks(
+                [0, 1], [level_name(encoder, at, end) for end in (0, 1)], parse_math=False
+            )
+        elif in_words:
+            axis.set_major_locator(MaxNLocator(3, integer=True))
+            axis.set_major_formatter(functools.partial(_tick, encoder, at))
+    return ax
+
+
+def _tick(encoder: Any, at: int, value: float, position: Any = None) -> str:
+    # These ticks are made as the picture is drawn, so their text is escaped instead.
+    return encoder.in_words(at, value).replace("$", r"\$")
+
+
+def host_inputs(x: Any, count: int | None = None) -> np.ndarray:
+    """`x` in float64. It must have `count` inputs, if that is given."""
+    parts = jax.tree.leaves(as_inputs(x))
+    if count not in (None, parts[0].shape[1]):
+        raise ValueError(f"x has {parts[0].shape[1]} inputs; this picture takes {count}.")
+    return np.sum(parts, axis=0, dtype=float)
+
+
+def one_output(values: Any) -> np.ndarray:
+    """`(rows,)` or `(rows, 1)` values as a vector."""
+    if values.size != len(values):
+        raise ValueError(f"there are {values.shape[1]} outputs; this picture takes one.")
+    return np.ravel(np.asarray(values))
+
+
+def across(x: np.ndarray) -> np.ndarray:
+    """Even points over the range of `x`, enough for a smooth line."""
+    return np.linspace(x.min(), x.max(), _LINE_POINTS, dtype=float)
