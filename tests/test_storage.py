@@ -39,6 +39,7 @@ FRAME = pd.DataFrame(
         "day": ["2024-02-01T12:00+01:00", "2025-01-01T00:00Z"],
     }
 )
+NAMED = pd.DataFrame({"a": [1, -999], "shop": ["s3", "s14"]})
 
 
 def train(model, opt_state=None):
@@ -57,6 +58,11 @@ PREDICTIONS = {
     "v2_posterior": lambda posterior: je.predict_std(posterior, X),
     "v2_votes": lambda model: je.predict_proba(model, X),
     "v2_run": lambda run: je.predict(train(**run)[0], X),
+    "v3_table": lambda model: je.predict_proba(model, NAMED),
+    "v3_stream": lambda state: je.predict_proba(je.stream.solve(state, alpha=0.1)[0], NAMED),
+    "v3_posterior": lambda saved: je.predict_std(je.observe(saved["posterior"], X, X[:, 0]), X),
+    "v3_curves": lambda model: je.predict(model, X / np.float32([0.2, 20])),
+    "v3_patches": lambda model: je.predict(model, X / np.float32([2, 200])),
 }
 
 
@@ -320,7 +326,7 @@ UNREADABLE = {
     "huge header": (struct.pack("<Q", 2**60) + b"{}", "damaged"),
     "huge array": (with_header({"coef": HUGE}), "damaged"),
     "foreign": (safetensors.numpy.save({"w": X}), "jaxelm did not write it"),
-    "newer": (described("{}", version="3"), "version 3.*Upgrade"),
+    "newer": (described("{}", version="4"), "version 4.*Upgrade"),
     "unknown kind": (described('{"kind": "builtins.print", "fields": {}}'), "does not know"),
     "unknown field": (described('{"kind": "constant", "fields": {"a": 1}}'), "does not know"),
     "unknown name": (described('{"kind": "radial", "fields": {"kernel": "a"}}'), "does not know"),

@@ -24,7 +24,7 @@ from jaxelm.stream.state import State
 from jaxelm.table.encoding import Encoder
 from jaxelm.training.descent import OptState
 
-FORMAT, VERSION = "jaxelm", 2
+FORMAT, VERSION = "jaxelm", 3
 
 Saved = Model | Basis | Encoder | Posterior | State | OptState | dict
 
