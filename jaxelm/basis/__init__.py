@@ -1,5 +1,6 @@
 """Bases: maps from rows of inputs to rows of features."""
 
+from jaxelm.basis.adaptation import adapted
 from jaxelm.basis.affine import constant, linear
 from jaxelm.basis.autoencoding import autoencoder
 from jaxelm.basis.base import Basis
@@ -12,6 +13,7 @@ from jaxelm.geometry.clustering import kmeans
 
 __all__ = [
     "Basis",
+    "adapted",
     "autoencoder",
     "chain",
     "concat",

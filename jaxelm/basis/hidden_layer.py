@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
@@ -32,9 +33,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _EMPHASIS = 1.5
 # The typical length of a neuron's weights, and how far from the mean it may bend.
 _SLOPE, _REACH = 1.3, 1.7
-# A draw peaks at this many times the size of its result.
-_ARRAYS_HELD = 3
-_BLOCK_ELEMENTS = 2**20
+# A draw peaks at nearly this many times the size of its result, by XLA's memory analysis.
+ARRAYS_HELD = 10
 
 
 @register_with_closures
@@ -63,50 +63,68 @@ class Neurons(ScaledBasis):
 @by_name
 def random(
     key: Array,
-    x: Any,
+    x: ArrayLike,
     units: int,
     *,
     activation: Activation = "tanh",
-    scale: Any = 1.0,
+    scale: ArrayLike = 1.0,
     standardize: bool = True,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> Neurons:
-    """Random neurons, drawn to suit the inputs.
+    """Draws random neurons that suit the inputs' ranges.
 
-    In standardised inputs, however many, each neuron's weights have a length between 0.5 and 3.5
-    and lean on a few inputs, and it bends within 1.7 standard deviations of the mean. For weights
-    of your own, use `neurons`.
+    A neuron is `activation(z @ w + b)`, for the standardised inputs `z`. However many inputs there
+    are, its weights have a length between 0.5 and 3.5 and lean on a few of them, and it bends
+    within 1.7 standard deviations of the mean. `adapted` also looks at the targets, and `neurons`
+    takes weights of your own.
 
     Args:
         key: a JAX random key.
-        x: `(rows, inputs)` or `(rows,)`; the basis records its means and standard deviations.
+        x: the raw inputs, of shape `(rows, inputs)` or `(rows,)`. The basis records their means and
+            standard deviations.
         units: the number of neurons.
-        activation: `"tanh"`, `"relu"`, `"sigmoid"`, `"sine"`, or an elementwise callable.
-        scale: multiplies every weight and bias. Larger gives sharper features. It is traced.
+        activation: `"tanh"`, `"relu"`, `"sigmoid"`, `"sine"`, or an elementwise function.
+        scale: multiplies every weight and bias. Larger gives sharper features. It may be traced.
         standardize: `False` leaves the inputs as they are.
-        weights: row weights for the statistics of `x`.
+        weights: the rows' weights in those statistics, of shape `(rows,)`.
         max_bytes: a draw that needs more memory than this is refused.
+
+    Returns:
+        A basis with the weights `w`, of shape `(inputs, units)`, and the biases `b`, of shape
+        `(units,)`.
+
+    Example:
+        >>> x = np.linspace(0, 1, 20, dtype=np.float32)
+        >>> je.features(je.basis.random(jax.random.key(0), x, 16), x).shape
+        (20, 16)
     """
     key, inputs, units = checks.random_key(key), as_inputs(x), checks.size("units", units)
     rows, count = inputs.value.shape
     scale = checks.scalar("scale", checks.non_negative("scale", scale))
     activation, standardize = _check_activation(activation), checks.flag("standardize", standardize)
-    needed = _ARRAYS_HELD * units * (count + 1) * float_type(inputs).itemsize
+    needed = ARRAYS_HELD * units * (count + 1) * float_type(inputs).itemsize
     checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")
     scaler, varying = scaler_and_varying(inputs, as_weights(weights, rows), standardize)
-    draw = _draw if units * (count + 1) <= 4 * _BLOCK_ELEMENTS else _draw_in_blocks
-    w, b = draw(key, varying, scale, units, float_type(inputs))
+    w, b = _draw(key, varying, scale, units, float_type(inputs))
     return Neurons(scaler, w, b, activation)
 
 
-def neurons(w: Any, b: Any, *, activation: Activation) -> Neurons:
-    """`activation(x @ w + b)` on unscaled inputs.
+def neurons(w: ArrayLike, b: ArrayLike, *, activation: Activation) -> Neurons:
+    """Makes the neurons `activation(x @ w + b)` from weights of your own, on unscaled inputs.
 
     Args:
-        w: `(inputs, units)`, or `(units,)` for one input.
-        b: `(units,)`.
-        activation: as in `random`.
+        w: the weights, of shape `(inputs, units)`, or `(units,)` for one input.
+        b: the biases, of shape `(units,)`.
+        activation: `"tanh"`, `"relu"`, `"sigmoid"`, `"sine"`, or an elementwise function.
+
+    Returns:
+        A basis of `units` features, of the same kind as `random`'s.
+
+    Example:
+        >>> basis = je.basis.neurons([1.0, -1.0], [0.0, 0.0], activation="relu")
+        >>> print(je.features(basis, [3.0]))
+        [[3. 0.]]
     """
     w, b = checks.finite("w", w), checks.finite("b", b)
     dtype = float_type(w, b)
@@ -132,15 +150,6 @@ def _draw(key: Array, varying: Array, scale: Array, units: int, dtype: Any) -> t
     slope = _SLOPE * jnp.exp(slope)
     w, b = slope[None] * w, slope * _REACH * place
     return nan_unless(scale >= 0, (scale * w, scale * b))
-
-
-@compiled("units", "dtype")
-def _draw_in_blocks(key: Array, varying: Array, scale: Array, units: int, dtype: Any) -> Any:
-    """One draw needs many times the memory of its result."""
-    size = max(_BLOCK_ELEMENTS // (len(varying) + 1), 1)
-    keys = jax.random.split(key, -(-units // size))
-    w, b = jax.lax.map(lambda own: _draw(own, varying, scale, size, dtype), keys)
-    return w.swapaxes(0, 1).reshape(len(varying), -1)[:, :units], b.ravel()[:units]
 
 
 def _check_activation(activation: Activation) -> Activation:
