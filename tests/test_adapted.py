@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxelm as je
@@ -94,6 +95,19 @@ def test_labels_are_learned(key):
 
     plain = je.basis.random(key, X, UNITS)
     assert mistakes(je.basis.adapted(key, X, labels, UNITS, classes=2)) < mistakes(plain) / 3
+
+
+def test_an_elm_with_rounds_is_a_fit_on_adapted_neurons(key):
+    options = {"scale": 0.5, "weights": np.float32(1 + np.arange(ROWS) % 2)}
+    model, info = je.fit_elm(key, X, Y, units=UNITS, rounds=2, **options)
+    assert info.ok and same(model.basis, je.basis.adapted(key, X, Y, UNITS, rounds=2, **options))
+    assert same(je.fit_elm(key, X, Y, units=UNITS)[0].basis, je.basis.random(key, X, UNITS))
+
+
+def test_an_adapted_elm_takes_a_frame_and_text_labels_and_is_saved_whole(key, tmp_path):
+    frame, labels = pd.DataFrame(X).add_prefix("x"), np.where(np.sin(3 * X[:, 5]) > 0, "up", "down")
+    je.save(tmp_path / "elm", je.fit_elm(key, frame, labels, units=UNITS, rounds=3)[0])
+    assert np.mean(je.predict_label(je.load(tmp_path / "elm"), frame) == labels) > 0.85
 
 
 @pytest.mark.slow

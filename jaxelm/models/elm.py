@@ -1,10 +1,13 @@
 """The extreme learning machine: random neurons and a closed-form readout."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxelm.basis.adaptation import adapted
 from jaxelm.basis.hidden_layer import Activation, random
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs
@@ -21,6 +24,7 @@ def fit_elm(
     y: Numbers,
     *,
     units: int = 512,
+    rounds: int = 0,
     alpha: Numbers | None = None,
     weights: Numbers | None = None,
     groups: Numbers | None = None,
@@ -33,12 +37,16 @@ def fit_elm(
     """Fits an extreme learning machine: random neurons, and a readout in closed form.
 
     It is `fit(basis.random(key, x, units), x, y)`, and also takes a data frame and text labels.
+    With `rounds`, the neurons come from `basis.adapted`.
 
     Args:
         key: a JAX random key, from which the neurons are drawn.
         x: the raw inputs: an array of shape `(rows, inputs)` or `(rows,)`, or a data frame.
         y: the targets, of shape `(rows,)` or `(rows, outputs)`, or `(rows,)` labels.
         units: the number of neurons.
+        rounds: how often to redraw half of the neurons to suit the targets. Three suit most
+            tables, and zero gives the textbook ELM. Adapted neurons have seen `y`, so
+            `info.evidence` flatters them.
         alpha: the penalty, one for all outputs or one for each. `None` chooses it by the evidence.
         weights: the rows' weights, of shape `(rows,)`. Whole numbers act as repeated rows.
         groups: one label for each row, for rows that depend on each other, such as the readings
@@ -63,18 +71,12 @@ def fit_elm(
     """
     x, y, classes, encoder, labels = from_table(x, y, weights, classes, groups)
     x = as_inputs(x)
-    basis = random(
-        key, x, units, activation=activation, scale=scale, weights=weights, max_bytes=max_bytes
-    )
+    shared: dict[str, Any] = {"weights": weights, "max_bytes": max_bytes}
+    draw = partial(random, key, x)
+    if checks.size("rounds", rounds, least=0):
+        draw = partial(adapted, key, x, y, rounds=rounds, classes=classes, groups=groups)
+    basis = draw(units, activation=activation, scale=scale, **shared)
     model, info = fit(
-        basis,
-        x,
-        y,
-        alpha=alpha,
-        weights=weights,
-        groups=groups,
-        classes=classes,
-        method=method,
-        max_bytes=max_bytes,
+        basis, x, y, alpha=alpha, groups=groups, classes=classes, method=method, **shared
     )
     return replace(model, encoder=encoder, labels=labels), info
