@@ -15,7 +15,8 @@ from sklearn.linear_model import Ridge
 import jaxelm as je
 from benchmarks import tables
 from jaxelm import plot
-from jaxelm.core.data import as_inputs
+from jaxelm.core.data import Inputs, Rows, as_inputs
+from jaxelm.models.rbf.ensemble import _screened
 
 ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
 # 45 units make one group, and 55 make two. Weights always come, so that most tests share
@@ -246,6 +247,16 @@ def test_inputs_that_mean_nothing_are_screened_out_without_a_leak(key, rng):
     model, info = run(np.tanh(2 * x[:, 250]))
     assert info.ok and rmse(model, x_test, np.tanh(2 * x_test[:, 250])) < 0.3
     assert rmse(run(rng.normal(size=128))[0], x_test, 0) < 0.4
+
+
+def test_screening_keeps_inputs_that_act_only_in_a_square_or_a_product(rng):
+    z = np.float32(rng.normal(size=(800, 1000)))
+    y = z[:, 700] ** 2 + z[:, 800] * z[:, 900] + z[:, 600] / 2
+    # A subnetwork looks for products in one output, and the noise is the other's.
+    rows = Rows(Inputs(z), np.c_[np.float32(rng.normal(size=800)), y], np.ones(800, np.float32))
+    kept, inputs = jax.jit(_screened, static_argnums=1)(rows, 4, 3)
+    assert set(inputs.tolist()) == {600, 700, 800, 900}
+    np.testing.assert_array_equal(kept.x.value, z[:, inputs])
 
 
 def test_other_row_counts_compile_nothing_and_padding_never_shows(key, data, no_compilation):

@@ -211,7 +211,7 @@ def _make_task(
     weights, plan = jnp.where(prepared.held_out(index), 0, weights), cast(plan, dtype)
     rows = Rows(Inputs(prepared.warped), targets, weights / weights.sum())
     center_draws, width_draws = prepared.draws[index, :, 0], prepared.draws[index, :, 1:]
-    rows, inputs = _screened(rows, width_draws.shape[1])
+    rows, inputs = _screened(rows, width_draws.shape[1], index)
     z, totals = rows.x.value, running_weights(weights)
     spread = jnp.minimum(prepared.spread, z.shape[1])
     centers = preparation.centers_on_rows(z, totals, center_draws, present)
@@ -245,13 +245,24 @@ def _make_task(
     return task, task.start(), inputs, alpha
 
 
-def _screened(rows: Rows, most: int) -> tuple[Rows, Any]:
-    """The rows with only the inputs that correlate most with the targets (Fan and Lv, 2008)."""
+def _screened(rows: Rows, most: int, subnetwork: Array) -> tuple[Rows, Any]:
+    """The rows with only the inputs that matter most, and the indices of those inputs.
+
+    An input's score is its squared correlation with the targets (Fan and Lv, 2008), plus that of
+    its best product with any input, itself included. So interactions and symmetric effects count.
+    """
     (z, _), targets, weights = rows
     if z.shape[1] == most:
         return rows, None
     centred = weights[:, None] * (targets - matmul(weights, targets)[None])
-    inputs = lax.top_k(lax.stop_gradient(jnp.square(matmul(centred.T, z)).sum(axis=0)), most)[1]
+    # Products cost inputs² for each row and output, so the subnetworks take the outputs in turn.
+    partners = z * centred[:, subnetwork % centred.shape[1], None]
+
+    def score(columns: Array) -> Array:
+        alone, paired = matmul(columns, centred), matmul(columns, partners)
+        return jnp.square(alone).sum(axis=1) + jnp.square(paired).max(axis=1)
+
+    inputs = lax.top_k(lax.stop_gradient(map_chunks(score, z.T, most)), most)[1]
     return rows._replace(x=Inputs(z[:, inputs])), inputs
 
 
