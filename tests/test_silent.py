@@ -166,6 +166,8 @@ def test_a_large_draw_keeps_its_memory_limit():
         return je.basis.random(key, X, 10**7)
 
     memory = jax.jit(draw).lower(jax.random.key(0)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 2 * memory.output_size_in_bytes
+    peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
+    with pytest.raises(ValueError, match="Drawing 10,000,000 neurons"):
+        je.basis.random(jax.random.key(0), X, 10**7, max_bytes=peak - 1)
     with pytest.raises(ValueError, match="Drawing 1,000,000,000 neurons"):
         je.basis.random(jax.random.key(0), X, 10**9)

@@ -34,7 +34,7 @@ _EMPHASIS = 1.5
 # The typical length of a neuron's weights, and how far from the mean it may bend.
 _SLOPE, _REACH = 1.3, 1.7
 # A draw peaks at nearly this many times the size of its result, by XLA's memory analysis.
-ARRAYS_HELD = 10
+ARRAYS_HELD = 11
 
 
 @register_with_closures
