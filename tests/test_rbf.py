@@ -253,7 +253,8 @@ def test_screening_keeps_inputs_that_act_only_in_a_square_or_a_product(rng):
     z = np.float32(rng.normal(size=(800, 1000)))
     y = z[:, 700] ** 2 + z[:, 800] * z[:, 900] + z[:, 600] / 2
     # A subnetwork looks for products in one output, and the noise is the other's.
-    rows = Rows(Inputs(z), np.c_[np.float32(rng.normal(size=800)), y], np.ones(800, np.float32))
+    targets = np.c_[np.float32(rng.normal(size=800)), y]
+    rows = Rows(Inputs(z), targets, np.full(800, 1 / 800, np.float32))
     kept, inputs = jax.jit(_screened, static_argnums=1)(rows, 4, 3)
     assert set(inputs.tolist()) == {600, 700, 800, 900}
     np.testing.assert_array_equal(kept.x.value, z[:, inputs])
