@@ -30,14 +30,23 @@ COLUMNS = ["table", "method", "split", "error", "seconds"]
 TEXT = compose.make_column_selector(dtype_exclude="number")
 # Small and large, numeric and mixed, values and labels.
 TIMED = ("abalone", "concrete", "kin8nm", "phoneme", "segment", "attrition", "saratoga", "titanic")
+# `basis.adapted` was developed on these tables, and has only been measured on the others.
+DEVELOPMENT = ("airfoil", "concrete", "diamonds", "protein", "wine_quality_red")
+DEVELOPMENT += ("letter", "phoneme", "pima_diabetes", "segment")
+DEVELOPMENT += ("attrition", "sacramento", "texas_housing", "titanic", "wage")
+KINDS = {
+    "numeric regression": tables.REGRESSION,
+    "numeric classification, without shuttle": set(tables.CLASSIFICATION) - {"shuttle"},
+    "mixed": tables.MIXED,
+}
 
 # Each method takes `(frame, y, classes, seed)`, fits, and gives the function that predicts
 # values or probabilities.
 
 
-def ours(fit):
+def ours(fit, **options):
     def method(frame, y, classes, seed):
-        model, info = fit(jax.random.key(seed), frame, y, classes=classes)
+        model, info = fit(jax.random.key(seed), frame, y, classes=classes, **options)
         assert info.ok, je.Status(int(info.status))
         return lambda frame: (je.predict_proba if classes else je.predict)(model, frame)
 
@@ -166,6 +175,7 @@ METHODS = {
     "mlp": mlp,
     "exact_gp": exact_gp,
     "fit_elm": ours(je.fit_elm),
+    "adapted": ours(je.fit_elm, rounds=3),
 }
 # These run only if they are named. The last two give no probabilities, and so only regress.
 EVERY_METHOD = METHODS | {"long_boosting": long_boosting, "svm": gaussian_svm}
@@ -215,8 +225,8 @@ def report(results):
     errors, seconds = grouped.error.mean().unstack(), grouped.seconds.min().unstack()
     others = [method for method in EVERY_METHOD if method in errors and method != "catboost"]
     ratios = errors[others].div(errors.catboost, axis=0)
-    if "fit_rbf" in ratios:
-        ratios["time ratio"] = seconds.fit_rbf / seconds.catboost
+    for method in ratios.columns.intersection(["fit_rbf", "adapted"]):
+        ratios[f"{method} time"] = seconds[method] / seconds.catboost
     lines = []
     for title, names in ("mixed", tables.MIXED), ("numeric", tables.NUMERIC):
         shown = ratios[ratios.index.isin(names)].copy()
@@ -229,9 +239,24 @@ def report(results):
         if "fit_rbf" in ratios:
             took = seconds.fit_rbf.map("{:.1f}".format)
             cells["seconds"] = took.reindex(cells.index, fill_value="")
-        rows = [[title, *cells], ["---"] * (cells.shape[1] + 1), *cells.itertuples()]
-        lines += ["| " + " | ".join(row) + " |" for row in rows] + [""]
-    return "\n".join(lines)
+        lines += markdown(title, cells)
+    return "\n".join(lines + markdown("geometric mean", by_half(ratios).map("{:.3f}".format)))
+
+
+def by_half(ratios):
+    """The geometric means for each kind of table: in all, in development, and outside it."""
+    developed, means = ratios.index.isin(DEVELOPMENT), {}
+    for kind, names in KINDS.items():
+        for half, among in ("all", True), ("development", developed), ("others", ~developed):
+            if len(own := ratios[ratios.index.isin(names) & among]):
+                means[f"{kind}, {half}"] = own.apply(gmean)
+    return pd.DataFrame(means).T
+
+
+def markdown(title, cells):
+    """The lines of a table of text, and an empty one."""
+    rows = [[title, *cells], ["---"] * (cells.shape[1] + 1), *cells.itertuples()]
+    return ["| " + " | ".join(row) + " |" for row in rows] + [""]
 
 
 def widening(rows=1000):
