@@ -120,3 +120,9 @@ def test_exceptions_to_californias_rule_are_places_and_lower_its_error(run, data
     found = run("california_rule")
     assert "where longitude is" in str(found["found"])
     assert found["errors"]["rule and exceptions"] < 0.9 * found["errors"]["linear"]
+
+
+def test_the_closed_loop_error_chooses_a_better_forecaster_than_the_one_step_error(run):
+    errors = run("forecast_chaos")["test_errors"]
+    # The series' own deviation is 0.23.
+    assert errors["closed loop"] < min(0.03, errors["one step"])
