@@ -4,6 +4,7 @@ nav:
   - Getting started: index.md
   - Which method: choosing.md
   - Tables: tables.md
+  - The extreme learning machine: elm.md
   - How fit_rbf works: rbf.md
   - Rules and exceptions: rules.md
   - Differential equations: equations.md
