@@ -19,6 +19,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data, as_groups
 from jaxelm.core.hashing import hashed_uniform
 from jaxelm.core.trees import cast, float_type, nan_unless, select
+from jaxelm.core.typing import Numbers
 from jaxelm.geometry.scaling import draw_rows
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm
@@ -60,17 +61,17 @@ class _Trial(NamedTuple):
 
 def adapted(
     key: Array,
-    x: ArrayLike,
-    y: ArrayLike,
+    x: Numbers,
+    y: Numbers,
     units: int,
     *,
     rounds: int = 3,
     activation: Activation = "tanh",
     scale: ArrayLike = 1.0,
     standardize: bool = True,
-    weights: ArrayLike | None = None,
+    weights: Numbers | None = None,
     classes: int | None = None,
-    groups: ArrayLike | None = None,
+    groups: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> Neurons:
     """Draws random neurons, and redraws half of them a few times to suit the targets.

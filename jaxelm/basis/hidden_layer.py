@@ -14,6 +14,7 @@ from jaxelm.core import checks
 from jaxelm.core.closures import capture_elementwise, register_with_closures
 from jaxelm.core.data import as_inputs, as_weights
 from jaxelm.core.trees import float_type, nan_unless
+from jaxelm.core.typing import Numbers
 from jaxelm.geometry.scaling import identity_scaler, scaler_and_varying
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
 from jaxelm.runtime.stages import compiled
@@ -33,8 +34,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _EMPHASIS = 1.5
 # The typical length of a neuron's weights, and how far from the mean it may bend.
 _SLOPE, _REACH = 1.3, 1.7
-# A draw peaks at nearly this many times the size of its result, by XLA's memory analysis.
-ARRAYS_HELD = 11
+# By XLA's memory analysis, a draw peaks at 9 to 15 times the size of its result.
+ARRAYS_HELD = 16
 
 
 @register_with_closures
@@ -63,13 +64,13 @@ class Neurons(ScaledBasis):
 @by_name
 def random(
     key: Array,
-    x: ArrayLike,
+    x: Numbers,
     units: int,
     *,
     activation: Activation = "tanh",
     scale: ArrayLike = 1.0,
     standardize: bool = True,
-    weights: ArrayLike | None = None,
+    weights: Numbers | None = None,
     max_bytes: int = checks.MAX_BYTES,
 ) -> Neurons:
     """Draws random neurons that suit the inputs' ranges.
@@ -110,7 +111,7 @@ def random(
     return Neurons(scaler, w, b, activation)
 
 
-def neurons(w: ArrayLike, b: ArrayLike, *, activation: Activation) -> Neurons:
+def neurons(w: Numbers, b: Numbers, *, activation: Activation) -> Neurons:
     """Makes the neurons `activation(x @ w + b)` from weights of your own, on unscaled inputs.
 
     Args:
