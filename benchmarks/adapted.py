@@ -88,7 +88,7 @@ def run(file):
 
     for table in LONG:
         goal = min(error(table, "hpelm", size) for size in SIZES["hpelm"])
-        for size in SIZES["adapted ELM"]:
+        for size in SIZES["hpelm"]:
             if error(table, "adapted ELM", size) <= goal:
                 break
     for method, sizes in SIZES.items():
