@@ -1,7 +1,7 @@
 """The model record, and prediction."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxelm.basis.base import STATIC, Basis, check_basis, count_units, evaluate
 from jaxelm.core.data import Inputs, as_inputs
-from jaxelm.core.trees import cast, float_type
+from jaxelm.core.trees import cast, float_type, record
 from jaxelm.core.typing import Table
 from jaxelm.linalg.products import matmul, thin_matmul
 from jaxelm.runtime.chunks import chunk_rows
@@ -23,8 +23,7 @@ from jaxelm.table.labels import Labels, decode_labels, encode_labels
 from jaxelm.table.naming import by_name, find_encoder
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Model:
     """`f(x) = features(basis, x) @ coef + intercept`.
 

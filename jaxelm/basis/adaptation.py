@@ -19,15 +19,16 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data, as_groups
 from jaxelm.core.hashing import hashed_uniform
 from jaxelm.core.trees import cast, float_type, nan_unless, select
-from jaxelm.core.typing import Numbers
+from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import draw_rows
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, norm
+from jaxelm.linalg.products import matmul, nonzero, norm, sum_of_squares
 from jaxelm.linalg.solver import solve
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.runtime.chunks import chunk_rows, sum_chunks, take_rows
 from jaxelm.runtime.loops import scan_in_rounds
 from jaxelm.runtime.stages import compiled, staged
+from jaxelm.table.naming import by_name
 
 # These constants were chosen on the development half of the tables in `benchmarks/accuracy.py`.
 # How many candidates are drawn for each unit.
@@ -59,9 +60,10 @@ class _Trial(NamedTuple):
     errors: Array
 
 
+@by_name
 def adapted(
     key: Array,
-    x: Numbers,
+    x: Table,
     y: Numbers,
     units: int,
     *,
@@ -173,7 +175,7 @@ def _sample(first: Neurons, data: Data, held_out: Array) -> tuple[Neurons, Rows,
 @compiled()
 def _trial(neurons: Neurons, coef: Array, intercept: Array, rows: Rows) -> _Trial:
     residuals = rows.targets - neurons.weighted_sum(rows.x, coef) - intercept[None]
-    return _Trial(neurons, coef, residuals, jnp.square(residuals).sum(axis=1))
+    return _Trial(neurons, coef, residuals, sum_of_squares(residuals, axis=1))
 
 
 @compiled(cold=True)

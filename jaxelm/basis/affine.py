@@ -1,21 +1,18 @@
 """The inputs themselves, and the constant."""
 
-from dataclasses import dataclass
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import Basis, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import as_inputs, as_weights
+from jaxelm.core.trees import record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.table.naming import by_name
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Linear(ScaledBasis):
     """One feature per input."""
 
@@ -26,8 +23,7 @@ class Linear(ScaledBasis):
         return [(self, slice(0, self.scaler.shift.shape[-1]))]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Constant(Basis):
     """One feature, always 1."""
 

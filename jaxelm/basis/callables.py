@@ -11,12 +11,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxelm.basis.base import STATIC, Basis
-from jaxelm.core.trees import is_float
+from jaxelm.core.trees import is_float, record
 from jaxelm.core.typing import PyTree
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Functions(Basis):
     """One feature per callable."""
 

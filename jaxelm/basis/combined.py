@@ -16,6 +16,7 @@ from jaxelm.core import checks
 from jaxelm.core.closures import Closure, capture
 from jaxelm.core.data import Inputs
 from jaxelm.core.rounding import warn_of_rounding
+from jaxelm.core.trees import record
 from jaxelm.runtime.stages import lenient
 
 
@@ -39,8 +40,7 @@ class Composite(PreciseBasis):
         return type(self)(tuple(part.with_parameters(own(i)) for i, part in enumerate(self.parts)))
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Concat(Composite):
     """The features of each of `parts`, in order."""
 
@@ -70,8 +70,7 @@ class Concat(Composite):
         )
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Chain(Composite):
     """Each of `parts` takes the features of the one before."""
 
@@ -81,8 +80,7 @@ class Chain(Composite):
         return x.value
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Captured(PreciseBasis):
     """A basis whose functions close over traced values.
 

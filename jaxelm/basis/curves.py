@@ -1,19 +1,16 @@
 """Curves of single inputs, which `fit_rule` adds to its slopes."""
 
-from dataclasses import dataclass
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.basis.base import ScaledBasis
+from jaxelm.core.trees import record
 
 # Each input has this many wide sigmoids for its smooth bends, and then this many sharp ones.
 BENDS, STEPS = 14, 2
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Curves(ScaledBasis):
     """Sigmoids of each input in turn, less their straight lines through the training rows.
 

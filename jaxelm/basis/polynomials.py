@@ -5,9 +5,8 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,7 +14,7 @@ from jax import Array, lax
 from jaxelm.basis.base import STATIC, ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
-from jaxelm.core.trees import cast, float_type
+from jaxelm.core.trees import cast, float_type, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import Scaler, fit_scaler, row_shares
 from jaxelm.linalg.products import nonzero
@@ -24,8 +23,7 @@ from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Polynomial(ScaledBasis):
     """Products of powers, or of Chebyshev polynomials, of total degree 1 to `degree`."""
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,6 +9,7 @@ from jaxelm.basis.base import STATIC, PreciseBasis, evaluate
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.closures import register_with_closures
 from jaxelm.core.data import Inputs
+from jaxelm.core.trees import record
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import apply_kernel
 from jaxelm.linalg.products import matmul, nonzero
@@ -46,8 +46,7 @@ class Nearest(Radial):
         return shares * weights / nonzero((shares * weights).sum(axis=1, keepdims=True))
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Tally(PreciseBasis):
     """One feature for each class: the logarithm of its share of the vote.
 

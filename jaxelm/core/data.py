@@ -1,6 +1,6 @@
 """The caller's rows, checked and brought into one form."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxelm.core import checks
 from jaxelm.core.rounding import refuse_if_flushed, warn_if_rounded
-from jaxelm.core.trees import all_finite, float_type
+from jaxelm.core.trees import all_finite, float_type, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.runtime.chunks import take_rows
 from jaxelm.runtime.padding import FINE, pad_rows
@@ -75,8 +75,7 @@ class Rows(NamedTuple):
         return mean, jnp.where(peak > 0, peak, 1) * jnp.sqrt((shares * relative**2).sum(axis=0))
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Data:
     """Checked `x`, `y` and `weights` on their way into compiled code, which calls `rows`."""
 

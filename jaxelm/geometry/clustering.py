@@ -13,7 +13,7 @@ from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import epsilon, matmul, nonzero, sum_of_squares
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import pad_rows, trim_rows
 from jaxelm.runtime.stages import compiled, constant, repeat, staged
@@ -107,7 +107,7 @@ def _in_given_units(
     """The clusters that these centres make, in the units of the caller's `x`."""
     labels = nearest(z, centers)[0]
     gaps = jnp.where(shares[:, None] > 0, z - centers[labels], 0)
-    squares = jnp.square(gaps).sum(axis=1)
+    squares = sum_of_squares(gaps, axis=1)
     inertia = (squares if weights is None else squares * weights.astype(z.dtype)).sum()
     valid = all_finite((scaler, starts))
     centers, inertia = nan_unless(valid, (scaler.invert(centers), inertia * scaler.scale[0] ** 2))
@@ -163,7 +163,7 @@ def _step(z: Array, shares: Array, last: _LloydState) -> _LloydState:
     labels, squares = nearest(z, last.centers)
     centers, mass = _means(z, shares, labels, last.centers)
     centers = _fill_empty(z, squares, centers, mass == 0)
-    moving = jnp.square(centers - last.centers).sum() > last.tolerance
+    moving = sum_of_squares(centers - last.centers) > last.tolerance
     return select(last.moving, _LloydState(centers, labels, last.tolerance, moving), last)
 
 
@@ -171,7 +171,7 @@ def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
     """Each row's nearest centre, and its squared distance."""
     # One product gives the scores, `‖c‖² − 2 c·z`. With one input, XLA would otherwise fuse a
     # multiplication and an addition into each use, round them differently, and find no minimum.
-    of_centers = jnp.column_stack([-2 * centers, jnp.square(centers).sum(axis=1)])
+    of_centers = jnp.column_stack([-2 * centers, sum_of_squares(centers, axis=1)])
     index = jnp.arange(len(centers), dtype=z.dtype)
 
     def search(chunk: Array) -> tuple[Array, Array]:
@@ -179,7 +179,7 @@ def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
         least = scores.min(axis=0)
         # Two plain minima vectorise, where argmin does not.
         labels = jnp.where(scores == least[None], index[:, None], index[-1]).min(axis=0)
-        return labels.astype(jnp.int32), jnp.maximum(least + jnp.square(chunk).sum(axis=1), 0)
+        return labels.astype(jnp.int32), jnp.maximum(least + sum_of_squares(chunk, axis=1), 0)
 
     return map_chunks(search, z, chunk_rows(len(centers)))
 
@@ -196,12 +196,12 @@ def _means(z: Array, shares: Array, labels: Array, otherwise: Array) -> tuple[Ar
 def _fill_empty(z: Array, squares: Array, centers: Array, empty: Array) -> Array:
     """Moves empty clusters, one by one, to the row that is then farthest from its centre."""
     # A bound on the rounding of `nearest`. A row within it already lies on a centre.
-    rounding = 16 * jnp.finfo(z.dtype).eps * jnp.square(z).sum(axis=1)
+    rounding = 16 * epsilon(z) * sum_of_squares(z, axis=1)
 
     def fill(state: Any) -> Any:
         centers, empty, distances = state
         cluster, row = empty.argmax(), take_rows(z, distances.argmax())
-        distances = jnp.minimum(distances, jnp.square(z - row[None]).sum(axis=1))
+        distances = jnp.minimum(distances, sum_of_squares(z - row[None], axis=1))
         return centers.at[cluster].set(row), empty.at[cluster].set(False), distances
 
     def can_fill(state: Any) -> Array:
@@ -215,7 +215,7 @@ def _plus_plus_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     """k-means++ (Arthur and Vassilvitskii, 2007): the best of a few draws by squared distance."""
     # Each centre is the best of `2 + log(count)` candidates, as in scikit-learn.
     draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), jnp.float32)
-    columns, squared_norms = z.T, jnp.square(z).sum(axis=1)
+    columns, squared_norms = z.T, sum_of_squares(z, axis=1)
 
     def add_center(squares: Array, uniform: Array) -> tuple[Array, Array]:
         rows = _draw_by_blocks(shares * squares, uniform)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import matmul, sum_of_squares
 from jaxelm.runtime.batching import any_in_batch
 
 # With up to this many inputs, subtracting input by input is as fast as a matrix product.
@@ -87,7 +87,7 @@ def _operands(z: Array, centers: Array, log_widths: Array) -> tuple[Array, Array
 
 def _cancels(centers: Array, inverse_widths: Array) -> Array:
     """Whether the matrix product would lose too many digits for some unit."""
-    reach = lax.stop_gradient(jnp.square(centers * inverse_widths).sum(axis=1))
+    reach = lax.stop_gradient(sum_of_squares(centers * inverse_widths, axis=1))
     return any_in_batch((reach > _LARGEST_REACH).any())
 
 

@@ -1,23 +1,20 @@
 """Standardising inputs, so that a model takes raw ones."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxelm.core.data import Inputs, valid_weights
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
 from jaxelm.linalg.products import nonzero, safe_sqrt
 from jaxelm.runtime.chunks import take_rows
 from jaxelm.runtime.padding import COARSE, pad_rows
 from jaxelm.runtime.stages import compiled
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Scaler:
     """`z = (x − shift) / scale − offset`, per input.
 

@@ -1,13 +1,11 @@
 """A monotone map of each input, which shortens long tails."""
 
-from dataclasses import dataclass
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxelm.core.data import Inputs
+from jaxelm.core.trees import record
 from jaxelm.geometry.scaling import Scaler, draw_rows, fit_scaler, running_weights
 from jaxelm.linalg.products import nonzero
 from jaxelm.runtime.chunks import take_rows
@@ -24,8 +22,7 @@ _MARGIN = 0.1
 _SAMPLE = np.arange(1, 1025) * (5**0.5 - 1) / 2 % 1
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Warp(Scaler):
     """`outer(asinh((x − shift) / scale − offset))`, per input: straight, then logarithmic."""
 

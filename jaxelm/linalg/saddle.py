@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, lu_factor, lu_solve
 
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import epsilon, matmul, nonzero
 
 Pair = tuple[Array, Array]
 
@@ -78,7 +78,7 @@ def solve_saddle(
 def _span_and_inverse(side: Array) -> Pair:
     """Orthonormal (or zero) columns with the span of `side`, and its pseudo-inverse."""
     left, values, right = jnp.linalg.svd(jnp.nan_to_num(side), full_matrices=False)
-    counts = values > 64 * jnp.finfo(side.dtype).eps * values.max(initial=0)
+    counts = values > 64 * epsilon(side) * values.max(initial=0)
     span = jnp.where(counts[None], left, 0)
     return span, matmul(right.T / nonzero(values)[None], span.T)
 
@@ -95,7 +95,7 @@ def _factor(
     update = sum(map(jnp.outer, left, right)) if terms <= _FEW_TERMS else matmul(left.T, right)
     # Rounding in the kernel's entries moves its eigenvalues about this far, to either side of
     # zero. A radial kernel's diagonal should be constant, so it shows any larger rounding.
-    shift = 2 * rows**0.5 * jnp.finfo(kernel.dtype).eps * size + 4 * jnp.ptp(kernel.diagonal())
+    shift = 2 * rows**0.5 * epsilon(kernel) * size + 4 * jnp.ptp(kernel.diagonal())
     diagonal = jnp.where(active, smoothing + shift, size)
     matrix = jnp.where(active[:, None] & active[None], kernel, 0) - update
     # Transposing a symmetric matrix gives LAPACK's layout for nothing.

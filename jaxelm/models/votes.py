@@ -1,8 +1,5 @@
 """Similarity votes and k nearest neighbours: radial networks in which nothing is fitted."""
 
-from dataclasses import dataclass
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,7 +9,7 @@ from jaxelm.basis.voting import Nearest, Tally
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.trees import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.clustering import rescaled
 from jaxelm.geometry.kernels import KERNELS, Kernel, check_kernel
@@ -26,8 +23,7 @@ from jaxelm.table.naming import by_name
 _SIMILARITIES = [name for name, profile in KERNELS.items() if profile.degree < 0]
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class VotesInfo(Outcome):
     """How `fit_votes` went. Nothing is solved, so `status` speaks only of the input."""
 

@@ -109,7 +109,6 @@ def descend(
     state: OptState | None = None,
     patience: ArrayLike | None = None,
     confirm: Callable[[Any], Array] | None = None,
-    keep_best: bool = False,
     progress: Progress = None,
 ) -> Descent:
     """Minimises `objective`, and returns the last point, or the best if there are scores.
@@ -129,7 +128,6 @@ def descend(
             repeat their last value.
         confirm: where the loss is only a batch's, this is given the last answer of a run that
             seems to have diverged, and says whether it ended well after all.
-        keep_best: return the best point in any case.
         progress: is told of the steps taken, unless the call is under a transform.
     """
     objective = objective if isinstance(objective, Partial) else Partial(objective)
@@ -142,7 +140,7 @@ def descend(
     good, doubtful = _check_divergence(run.latest, losses[0])
     if confirm is not None:
         good = when(doubtful, lambda: confirm(run.latest.answer), good)
-    answer, loss, taken, diverged = _finish(run, steps, good, keep_best or scores is not None)
+    answer, loss, taken, diverged = _finish(run, steps, good, scores is not None)
     losses, scores = jax.tree.map(lambda curve: curve[:-1], curves)
     return Descent(answer, loss, losses, scores, taken, diverged, run.state)
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxelm.basis.base import Basis
-from jaxelm.linalg.products import nonzero, norm, probes
+from jaxelm.linalg.products import epsilon, nonzero, norm, probes, sum_of_squares
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.models.collocation.conditions import Condition
 from jaxelm.models.collocation.gauss_newton import Iterate, Linearisation, Objective
@@ -57,7 +57,7 @@ def assess(
     order = equation.program.order
 
     # The solver takes any change of the unknowns to leave a residual of this times its length.
-    damping = 10 * jnp.finfo(size.dtype).eps
+    damping = 10 * epsilon(size)
     misfit = jnp.hypot(objective.cost(at), damping * norm(linear.scale * at.unknowns))
     misfit *= misfit > _expected_misfit(objective, at, linear.length[0], order)
     # The fewer points are to spare, the more of the residual hides between them.
@@ -115,7 +115,7 @@ def _noise(condition: Condition, residuals: Array) -> Array:
     explained = norm(residuals) * (1 + 3 / count**0.5)
     mask, points, residuals = (part[:_SAMPLES] for part in (*condition.rows[:2], residuals))
     points = points.reshape(len(points), -1)
-    distances = jnp.square(points[:, None] - points[None]).sum(axis=2)
+    distances = sum_of_squares(points[:, None] - points[None], axis=2)
     neighbours = jnp.fill_diagonal(distances, jnp.inf, inplace=False).argmin(axis=1)
     # For noise the ratio of these norms is √2, and at 1 the correlation is a half.
     rough = norm(mask[:, None] * (residuals - residuals[neighbours])) > norm(residuals)

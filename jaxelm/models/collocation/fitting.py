@@ -1,10 +1,8 @@
 """Differential equations by least-squares collocation (Kansa, 1990)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,7 +13,7 @@ from jaxelm.basis.combined import captured
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_weights, valid_weights
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.trees import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless, record
 from jaxelm.linalg.products import norm
 from jaxelm.linalg.solver import working_bytes
 from jaxelm.linalg.step3_solve.solution import Penalty
@@ -36,8 +34,7 @@ from jaxelm.readout.least_squares import valid_penalty
 from jaxelm.runtime.stages import compiled, constant, staged, when_traced
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class CollocationInfo(Outcome):
     """What `collocate` reports. `ok` says that the solution is unique, and right to about 1%.
 

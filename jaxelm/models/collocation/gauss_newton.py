@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jaxelm.core.trees import select
 from jaxelm.linalg.derivative import derived_as, no_derivative
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import norm, probes, triangulate
+from jaxelm.linalg.products import epsilon, identity, norm, probes, sum_of_squares, triangulate
 from jaxelm.linalg.solver import solve_summary
 from jaxelm.linalg.step1_summarise.summary import Summary, by_qr
 from jaxelm.linalg.step3_solve.solution import Penalty
@@ -176,7 +176,7 @@ def _review(
     """The progress after a whole step, how far the cost had to fall, and whether it fell less."""
     before, now = objective.cost(last.at), objective.cost(tried)
     predicted = jnp.hypot(linear_residual[0], objective.penalised(tried))
-    eps = jnp.finfo(scale.dtype).eps
+    eps = epsilon(scale)
     # What rounding does to the cost: through cancelling coefficients, and through its own sum.
     rounding = 20 * eps * norm(scale * tried.unknowns) + eps ** (2 / 3) * predicted
     # Huge coefficients make `rounding` huge too, so the step must also leave the Jacobian alone.
@@ -219,10 +219,10 @@ def _newton_step(objective: Objective, unknowns: Array, triangle: Array, scale: 
 
     def half_squares(at: Array) -> Array:
         residuals = jnp.concatenate(objective.weighted(measure(objective.conditions, at)), None)
-        return jnp.square(residuals).sum() / 2
+        return sum_of_squares(residuals) / 2
 
     penalty = objective.penalty
     gradient = jax.grad(half_squares)(unknowns) + penalty.alpha * penalty.weights * unknowns
     # Normal equations square the condition number, so they need the root of a solve's damping.
-    damping = jnp.finfo(scale.dtype).eps ** 0.5 * jnp.eye(len(scale), dtype=scale.dtype)
+    damping = epsilon(scale) ** 0.5 * identity(scale)
     return -cho_solve((triangulate(damping, triangle), False), gradient / scale) / scale

@@ -1,6 +1,6 @@
 """Interpolation and kernel ridge: a radial unit on every row."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxelm.basis.polynomials import count_terms
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.trees import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless, record
 from jaxelm.geometry.kernels import Kernel, check_kernel, profile
 from jaxelm.geometry.scaling import Scaler, scaler_and_varying
 from jaxelm.linalg.products import nonzero
@@ -31,8 +31,7 @@ _NEIGHBORS = {1: 64, 2: 100, 3: 64}
 _LEAST_NEIGHBORS = 8
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class InterpolationInfo(Outcome):
     """How `interpolate` went.
 

@@ -1,7 +1,5 @@
 """Local interpolation: many small systems of one size, and the basis that blends them."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,9 @@ from jax import Array
 from jaxelm.basis.base import ScaledBasis
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows
-from jaxelm.core.trees import cast
+from jaxelm.core.trees import cast, record
 from jaxelm.geometry.scaling import Scaler, fit_scaler
+from jaxelm.linalg.products import epsilon
 from jaxelm.model import Model, as_function
 from jaxelm.models.interpolation.cells import Cells, Layout, partition, weigh_patches
 from jaxelm.models.interpolation.system import Interpolant, Spline, solve_subsets
@@ -19,8 +18,7 @@ from jaxelm.runtime.chunks import chunk_rows, map_chunks
 from jaxelm.runtime.stages import compiled
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Patches(ScaledBasis):
     """One feature for each output: a smooth blend of the few local interpolants near a point.
 
@@ -49,7 +47,7 @@ def solve_patches(data: Data, rows: Rows, spline: Spline, neighbors: int) -> Int
     # These are the rows that merging has left with weight, which the host may not be able to see.
     kept = np.flatnonzero(np.asarray(data.weights))
     distinct = kept[np.unique(np.hstack(jax.tree.leaves(x))[kept], return_index=True, axis=0)[1]]
-    eps = float(jnp.finfo(spline.width.dtype).eps)
+    eps = float(epsilon(spline.width))
 
     def lay_out(width: np.ndarray | int) -> Layout:
         cells, sites, loose = partition(exact(x)[distinct], exact.scale / width, neighbors, eps)

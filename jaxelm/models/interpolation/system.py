@@ -15,7 +15,7 @@ from jaxelm.core.closures import register_with_closures
 from jaxelm.core.data import Inputs, Rows
 from jaxelm.geometry.kernels import Kernel, profile
 from jaxelm.geometry.scaling import Scaler
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import epsilon, matmul, nonzero
 from jaxelm.linalg.saddle import solve_saddle
 from jaxelm.model import Model
 from jaxelm.runtime.chunks import chunk_rows, map_chunks
@@ -66,7 +66,7 @@ def solve_system(rows: Rows, spline: Spline, loose: Array | None = None) -> Inte
         basis, side = concat(basis, terms), jnp.hstack([side, evaluate(terms, x)])
     smoothing = spline.smoothing / nonzero(weights)
     if loose is not None:
-        smoothing += loose * _LOOSE_ROUNDINGS * jnp.finfo(y.dtype).eps * jnp.abs(matrix).max()
+        smoothing += loose * _LOOSE_ROUNDINGS * epsilon(y) * jnp.abs(matrix).max()
     origin = y[0] * (degree >= 0)
     solution, residual, correction, rank = solve_saddle(
         matrix,

@@ -18,7 +18,7 @@ from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.trees import cast, select
 from jaxelm.geometry.kernels import Kernel
 from jaxelm.geometry.scaling import identity_scaler, running_weights
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model, outputs
 from jaxelm.models.rbf import preparation
@@ -260,7 +260,7 @@ def _screened(rows: Rows, most: int, subnetwork: Array) -> tuple[Rows, Any]:
 
     def score(columns: Array) -> Array:
         alone, paired = matmul(columns, centred), matmul(columns, partners)
-        return jnp.square(alone).sum(axis=1) + jnp.square(paired).max(axis=1)
+        return sum_of_squares(alone, axis=1) + jnp.square(paired).max(axis=1)
 
     inputs = lax.top_k(lax.stop_gradient(map_chunks(score, z.T, most)), most)[1]
     return rows._replace(x=Inputs(z[:, inputs])), inputs
@@ -316,7 +316,7 @@ def _add(
     predicted, variance = out_of_fold, jnp.asarray(targets.shape[1], fitted.dtype)
     if classify:
         predicted = jax.nn.softmax(out_of_fold)
-        variance = nonzero(1 - jnp.square(prepared.class_shares).sum())
+        variance = nonzero(1 - sum_of_squares(prepared.class_shares))
     weights = jnp.where(counts > 0, weights, 0)
     noise = (weights[:, None] * jnp.square(predicted - targets)).sum() / nonzero(weights.sum())
     noise = jnp.where(weights.sum() > 0, jnp.minimum(noise / variance, 1), ensemble.noise)

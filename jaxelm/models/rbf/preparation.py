@@ -18,6 +18,7 @@ from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.trees import float_type
 from jaxelm.geometry.scaling import Scaler, draw_rows, fit_scaler, identity_scaler
 from jaxelm.geometry.warping import Warp, choose_curve
+from jaxelm.linalg.products import sum_of_squares
 from jaxelm.runtime.chunks import take_rows
 from jaxelm.training.objective import shared_rows
 
@@ -71,7 +72,7 @@ def prepare(
     `fold_rows` lists the rows of each fold, padded with −1. `None` draws the folds at random.
     """
     (x, targets, weights), _ = shared_rows(data, dtype := float_type(data.numbers))
-    size = 1 / jnp.square(weights).sum()
+    size = 1 / sum_of_squares(weights)
     warp, input_scaler, target_scaler, warped = _fit_scalers(x, targets, weights)
     target_scaler = identity_scaler(data.classes, dtype) if data.classes else target_scaler
     rows = Rows(x, target_scaler(Inputs(targets)), weights * size)

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxelm.geometry.scaling import draw_rows, running_weights
-from jaxelm.linalg.products import nonzero
+from jaxelm.linalg.products import epsilon, nonzero, sum_of_squares
 from jaxelm.models.rbf.ensemble import Ensemble
 from jaxelm.models.rbf.preparation import Prepared
 from jaxelm.runtime.chunks import take_rows
@@ -44,7 +44,7 @@ def _blend_values(
 
     error, gap = prepared.rows.targets - smooth, trained - smooth
     noise = total(jnp.square(error - gap)) / nonzero(weights.sum())
-    prior = 4 * noise + jnp.finfo(gap.dtype).eps ** 2
+    prior = 4 * noise + epsilon(gap) ** 2
     share = (total(error * gap) + 0.7 * prior) / (total(gap * gap) + prior)
     share = jnp.clip(_SHARE_BONUS * share, 0, 1)
     return share, 1 - share, 0 * share
@@ -72,7 +72,7 @@ def _blend_logits(
         first, second, constant = factors(params)
         logits = first * trained + second * smooth + constant[:, None]
         error = -(targets * jax.nn.log_softmax(logits, axis=0)).sum() / _SAMPLE_ROWS
-        return (count * error + jnp.square(params).sum() / 2) / (count + 1)
+        return (count * error + sum_of_squares(params) / 2) / (count + 1)
 
     def objective(params: Array, step: Array) -> Point:
         return Point(*jax.value_and_grad(loss)(params), params)

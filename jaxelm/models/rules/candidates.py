@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.curves import BENDS
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.curves import Layout, curve_coefficients, quantile_cells
 from jaxelm.models.rules.objective import IGNORED, MOST_SHARE, Problem, responses
 from jaxelm.models.rules.survey import Prices, Survey, column_dispersion
@@ -91,7 +91,7 @@ def bumps_in_curves(problem: Problem, at: Survey, grid: Shapes, layout: Layout) 
         # The broadest bends may be a true curve's, so they count no more than the largest detail.
         say = jnp.minimum(energies[:DETAIL].max() / nonzero(energies), 1)
         sizes = matmul(say / norms, overlaps**2) * matmul(say, energies)
-        return jnp.square(matmul(coefficients * say[None], overlaps)).sum(axis=0) / nonzero(sizes)
+        return sum_of_squares(matmul(coefficients * say[None], overlaps), axis=0) / nonzero(sizes)
 
     columns = at.rule[problem.plain.shape[1] :].reshape(*at.fit.variances.shape, -1)
     coefficients = curve_coefficients(problem, at.fit).swapaxes(0, 1)
@@ -122,7 +122,7 @@ def best_interaction(problem: Problem, prices: Prices, at: Survey) -> tuple[Arra
 def score_test(problem: Problem, at: Survey, columns: Array) -> Array:
     """The deviance that each new column would gain, once the present ones have adapted to it."""
     weighted = (problem.weights[None] * at.errors.curvature)[:, None] * columns[None]
-    known = jnp.square(matmul(matmul(weighted, at.design.T), at.whiteners.mT)).sum(axis=2)
+    known = sum_of_squares(matmul(matmul(weighted, at.design.T), at.whiteners.mT), axis=2)
     alone = (weighted * columns[None]).sum(axis=2)
     # The floor keeps rounding from making a near copy of a present column look new.
     novelty = jnp.maximum(1 - known / nonzero(alone), 0) + 0.003

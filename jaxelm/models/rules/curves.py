@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxelm.basis.curves import BENDS, STEPS, Curves, sigmoids
 from jaxelm.geometry.scaling import Scaler
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import matmul, sum_of_squares
 from jaxelm.models.rules.objective import Fit, Problem, errors, evaluate, inverse_factor
 from jaxelm.runtime.stages import compiled
 
@@ -64,7 +64,7 @@ def lay_out(problem: Problem) -> Layout:
         whitener = inverse_factor(matmul(z * problem.weights[None], z.T), jnp.ones(len(z), bool))
         white = matmul(whitener, z)
         fitted = matmul(matmul(problem.targets * problem.weights[None], white.T), white)
-        scores = jnp.square(matmul(weighted, (problem.targets - fitted).T)).sum(axis=2)
+        scores = sum_of_squares(matmul(weighted, (problem.targets - fitted).T), axis=2)
         gains = scores / (jnp.diagonal(grams, axis1=1, axis2=2) + 1e-4 * problem.count)
         chosen = lax.top_k(gains.sum(axis=1), MOST_CURVES)[1]
     rotation = jax.vmap(jax.scipy.linalg.block_diag, (0, None))(

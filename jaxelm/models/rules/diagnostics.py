@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.linalg.products import matmul, nonzero, safe_sqrt
+from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, sum_of_squares
 from jaxelm.models.rules.curves import Layout, curve_coefficients
 from jaxelm.models.rules.objective import (
     Problem,
@@ -55,8 +55,8 @@ def standard_errors(problem: Problem, layout: Layout, at: Survey, levels: Array)
         # A curve's average slope also depends on where the rows happened to fall along it.
         tilts = matmul(coefficients[:, None], curves)[:, 0] * problem.inputs[layout.inputs]
         pulls = (influence * score[None]).at[layout.inputs].add(tilts / problem.count)
-        variance = jnp.square(problem.by_group(pulls * problem.weights[None])).sum(axis=0)
-        leverage = problem.by_group(hessian * jnp.square(white).sum(axis=0))[problem.groups]
+        variance = sum_of_squares(problem.by_group(pulls * problem.weights[None]), axis=0)
+        leverage = problem.by_group(hessian * sum_of_squares(white, axis=0))[problem.groups]
         hidden = problem.total(influence**2 * (hessian * jnp.minimum(leverage, 1))[None])
         variance += share * hidden * design_effect(problem, score[None], influence)
         posterior, of_rows = jnp.square(whitener[:, wanted]).sum(0), matmul(influence**2, hessian)

@@ -1,6 +1,6 @@
 """A rule of slopes and curves, and Gaussian units for the exceptions to it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_data, as_groups
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record, select
 from jaxelm.geometry.scaling import fit_scaler
 from jaxelm.linalg.products import nonzero
 from jaxelm.linalg.step3_solve.solution import Penalty
@@ -55,8 +55,7 @@ _RELEASED, _LAST_REFITS = 1.5, 3
 _FAR = 1e15
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class RuleInfo(TrainInfo):
     """A `TrainInfo`, with standard errors in the caller's units, and what the fit explains.
 

@@ -11,7 +11,7 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxelm.linalg.products import matmul
+from jaxelm.linalg.products import epsilon, matmul
 from jaxelm.models.rules.curves import Layout, rule_columns
 from jaxelm.models.rules.objective import (
     LOG_WIDEST,
@@ -48,7 +48,7 @@ def refine(problem: Problem, at: Survey, start: Fit) -> Fit:
     """
     (zero, moved), lbfgs = _coordinates(problem, at, start), optax.scale_by_lbfgs()
     # It stops when a step promises about 0.01 of deviance in float32, and far less in float64.
-    tolerance = 30 * jnp.finfo(zero.dtype).eps ** 0.5
+    tolerance = 30 * epsilon(zero) ** 0.5
 
     def attempt(state: tuple[Any, _Iterate]) -> tuple[Any, _Iterate]:
         steps, now = state
@@ -123,7 +123,7 @@ def _as_minimum_jvp(primals: Any, tangents: Any) -> tuple[Params, Params]:
     identity = jnp.eye(len(zero), dtype=zero.dtype)
     hessian = lax.map(jax.linearize(functools.partial(gradient, problem), zero)[1], identity).T
     # The shift holds still what is fixed, or pressed against a bound.
-    hessian += 100 * jnp.finfo(zero.dtype).eps * identity
+    hessian += 100 * epsilon(zero) * identity
     push = jax.jvp(lambda problem: gradient(problem, zero), (problem,), (change,))[1]
     step = -jnp.linalg.solve(hessian, push)
     return at.fit.params, jax.jvp(answer, (problem, zero), (change, step))[1]

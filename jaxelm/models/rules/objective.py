@@ -5,7 +5,7 @@ deviance, so that a fall in it can be read as a χ² statistic. The readout has 
 constant, each input, each column of the curves and each bump, in that order.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 import jax
@@ -16,7 +16,8 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from jaxelm.basis.base import STATIC
-from jaxelm.linalg.products import matmul, nonzero, thin_matmul
+from jaxelm.core.trees import record
+from jaxelm.linalg.products import epsilon, matmul, nonzero, sum_of_squares, thin_matmul
 
 # The log-width on an input that a bump ignores: finite, yet too wide for rounding to notice.
 IGNORED = 30.0
@@ -35,8 +36,7 @@ _LEAST_ROWS, _LEAST_TOP, _LEAST_FILLED = 4.0, 0.75, 0.15
 _MOST_OPPOSED = 0.4
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Problem:
     """The rows, and what is known before the search.
 
@@ -254,7 +254,7 @@ def design_effect(problem: Problem, score: Array, columns: Array) -> Array:
     together = jnp.square(problem.by_group(score))
     # Few groups give a rough estimate, so it is raised by three of its standard errors.
     margin = 1 + 3 * jnp.sqrt(2 / (1 + together.any(axis=1).sum(dtype=score.dtype)))
-    most = margin * together.sum() / nonzero(jnp.square(score).sum())
+    most = margin * together.sum() / nonzero(sum_of_squares(score))
     covered = jnp.square(problem.by_group(columns)).sum(0) / nonzero(jnp.square(columns).sum(1))
     return jnp.maximum(jnp.minimum(covered, most), 1)
 
@@ -272,7 +272,7 @@ def dispersion(problem: Problem, squares: Array, curvatures: Array, dependence: 
 def inverse_factor(gram: Array, free: Array) -> Array:
     """`W` such that `Wᵀ W` inverts the `free` part of a Gram matrix, whatever its rank."""
     scale = free * lax.rsqrt(nonzero(jnp.diag(gram)))
-    shift = jnp.where(free, 16 * jnp.finfo(gram.dtype).eps * len(gram) ** 0.5, 1)
+    shift = jnp.where(free, 16 * epsilon(gram) * len(gram) ** 0.5, 1)
     balanced = gram * jnp.outer(scale, scale) + jnp.diag(shift)
     factor = lax.linalg.cholesky(balanced, symmetrize_input=False)
     return solve_triangular(factor, jnp.diag(scale), lower=True)

@@ -1,7 +1,7 @@
 """Reading a model as a rule and its exceptions."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import jax
@@ -15,8 +15,8 @@ from jaxelm.basis.combined import parts_of
 from jaxelm.basis.curves import BENDS, Curves
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.data import Inputs, as_inputs
-from jaxelm.core.trees import all_finite, nan_unless
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.core.trees import all_finite, nan_unless, record
+from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.model import Model, check_model, encoded, predict
 from jaxelm.models.rules.fitting import RuleInfo
 from jaxelm.models.rules.objective import IGNORED
@@ -31,8 +31,7 @@ from jaxelm.training.parameters import exception_rows
 _END = 0.1
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Exceptions:
     """A model's units, the most important first, and its rule. `str()` puts them in words.
 
@@ -229,13 +228,13 @@ def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> 
 
     def count(rows: Inputs, weights: Array) -> tuple[Array, Array]:
         values = jnp.where(weights[:, None] > 0, evaluate(units, rows), 0)
-        return (values > 0.5).sum(axis=0), jnp.square(values).sum(axis=0)
+        return (values > 0.5).sum(axis=0), sum_of_squares(values, axis=0)
 
     weights = jnp.ones_like(x.value[:, 0]) if weights is None else weights
     rows, mass = sum_chunks(count, x, weights, chunk_rows(len(height)))
     relative = height.reshape(len(height), -1) / nonzero(jnp.reshape(model.scale, (1, -1)))
     active = height.reshape(len(height), -1).any(axis=1)
-    order = jnp.argsort(jnp.where(active, -mass * jnp.square(relative).sum(axis=1), 1))
+    order = jnp.argsort(jnp.where(active, -mass * sum_of_squares(relative, axis=1), 1))
     curved, ends, places, steps = _curves(model, slope)
     readout = height[order], slope, offset, ends, steps
     errors = (None, None) if errors is None else (errors[0][order], errors[1])

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxelm.basis.curves import STEPS
 from jaxelm.core.trees import select
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import epsilon, matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.candidates import (
     DETAIL,
     Shapes,
@@ -136,7 +136,7 @@ def _propose(
     adding = (move <= _ADD) & (move > _REFIT) & (at.fit.variances.any(axis=1).sum() >= -move)
     adding &= state.going & ~active.all()
 
-    doubts = jnp.square(at.whiteners).sum(axis=1)[:, -len(used) :]
+    doubts = sum_of_squares(at.whiteners, axis=1)[:, -len(used) :]
     wald = jnp.where(active, (params.heights**2 / nonzero(doubts)).sum(axis=0), jnp.inf)
     dropped = state.going & active & ((wald[None] < wald[:, None]).sum(axis=1) == move - 1)
 
@@ -195,7 +195,7 @@ def _review_inputs(problem: Problem, prices: Prices, before: _Refit, at: Survey)
     )
     readout = at.tuned.params.readout * jnp.pad(factors, (len(at.rule), 0), constant_values=1)[None]
     # The noise decides which rows are outliers, and so moves the minimum.
-    unsettled = jnp.abs(at.noise / before.last.noise - 1) > 300 * jnp.finfo(z.dtype).eps ** 0.5
+    unsettled = jnp.abs(at.noise / before.last.noise - 1) > 300 * epsilon(z) ** 0.5
     # A variance may go back and forth between two neighbours on its grid.
     old, new = at.fit.variances, at.tuned.variances
     retuned = jnp.maximum(old, new) > 3 * jnp.minimum(old, new)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.curves import BENDS, STEPS
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.curves import Layout, rule_columns
 from jaxelm.models.rules.objective import (
     Errors,
@@ -190,9 +190,9 @@ def _newton(
     whitener = inverse_factor(gram + jnp.diag(penalty + 1e-6), free)
     downhill = gradient + matmul(gram, origin - start) - penalty * start
     readout = start + matmul(matmul(whitener, downhill), whitener)
-    precision, alone = 1 / nonzero(jnp.square(whitener).sum(axis=0)), jnp.diag(gram)
+    precision, alone = 1 / nonzero(sum_of_squares(whitener, axis=0)), jnp.diag(gram)
     score = jnp.where(free, precision * readout, gradient + matmul(gram, origin - readout))
-    known = jnp.square(matmul(whitener, gram)).sum(axis=0)
+    known = sum_of_squares(matmul(whitener, gram), axis=0)
     curvature = jnp.where(free, precision - penalty, alone - known)
     # Rounding leaves only about four digits of either difference.
     return whitener, readout, score, jnp.maximum(curvature, 1e-4 * alone)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.linalg.products import matmul, nonzero
+from jaxelm.linalg.products import epsilon, matmul, nonzero
 from jaxelm.linalg.saddle import solve_saddle
 from jaxelm.runtime.stages import compiled, repeat
 
@@ -61,7 +61,7 @@ def _take_steps(
     end = taken + jnp.minimum(steps - taken, max(_WORK_PER_CALL // len(votes), 1)).astype(
         taken.dtype
     )
-    eps = jnp.finfo(kernel.dtype).eps
+    eps = epsilon(kernel)
 
     def not_converged(state: tuple[Array, ...]) -> Array:
         votes, slopes, taken = state
@@ -142,7 +142,7 @@ def _bounds(signs: Array, c: Array) -> tuple[Array, Array]:
 def _is_free(votes: Array, c: Array) -> Array:
     """Which votes are strictly between their bounds. Their rows lie on the margin."""
     # Rounding can leave a vote just short of its bound, with its row off the margin.
-    rounding = 8 * jnp.finfo(votes.dtype).eps * jnp.abs(votes).max()
+    rounding = 8 * epsilon(votes) * jnp.abs(votes).max()
     return (jnp.abs(votes) > rounding) & (jnp.abs(votes) < c - rounding)
 
 

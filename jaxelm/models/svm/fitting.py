@@ -1,6 +1,6 @@
 """The Gaussian support vector machine, a radial network that solves the soft-margin dual."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxelm.basis.radial_units import radial_at
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.model import Model, check_model
 from jaxelm.models.svm.dual import margin_offset, own_influence, solve_dual
@@ -26,8 +26,7 @@ from jaxelm.table.naming import by_name
 _LARGEST_ROUNDING = 1e-2
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class SvmInfo(Outcome):
     """How `fit_svm` went.
 
