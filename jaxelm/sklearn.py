@@ -173,6 +173,7 @@ class _ELM:
 
     units: int = 512
     _: KW_ONLY
+    rounds: int = 0
     alpha: Any = None
     activation: Activation = "tanh"
     scale: float = 1.0
@@ -195,6 +196,7 @@ class ELMRegressor(_Regressor, _ELM):
 
     Args:
         units: the number of random neurons.
+        rounds: how many times to redraw half of them to suit the targets, as in `fit_elm`.
         alpha: the penalty. `None` chooses it from the data.
         activation: the neurons' activation, as in `fit_elm`.
         scale: the size of the random weights.
@@ -214,6 +216,7 @@ class ELMClassifier(_Classifier, _ELM):
 
     Args:
         units: the number of random neurons.
+        rounds: how many times to redraw half of them to suit the targets, as in `fit_elm`.
         alpha: the penalty. `None` chooses it from the data.
         activation: the neurons' activation, as in `fit_elm`.
         scale: the size of the random weights.
