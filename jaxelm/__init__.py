@@ -33,6 +33,8 @@ from jaxelm.training.softmax import SoftmaxInfo, fit_softmax
 from jaxelm.training.trainer import TrainInfo, train
 from jaxelm.weighting import weigh_classes
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Clusters",
     "CollocationInfo",

@@ -103,6 +103,7 @@ def test_an_installed_copy_runs_the_quickstart(tmp_path, source):
         (requirement,) = tmp_path.glob("*.whl")
     run(*pip, "install", "--no-deps", "--target", tmp_path, requirement)
     assert (tmp_path / "jaxelm/py.typed").exists()
+    assert (tmp_path / f"jaxelm-{je.__version__}.dist-info").exists()
 
     # The script's own folder comes first on the path, so this copy is the one imported.
     script = (ROOT / "examples/quickstart.py").read_text() + "\nprint(je.__file__)"
