@@ -1,28 +1,31 @@
 site_name: jaxelm
 theme: readthedocs
 nav:
-  - Getting started: index.md
-  - Which method: choosing.md
-  - Tables: tables.md
-  - The extreme learning machine: elm.md
-  - How fit_rbf works: rbf.md
-  - Rules and exceptions: rules.md
-  - Differential equations: equations.md
-  - Scattered data: scattered.md
-  - Training: training.md
-  - Sweeps and gradients: sweeps.md
-  - Precision and statuses: precision.md
-  - Uncertainty: uncertainty.md
-  - Large data: large-data.md
-  - Files: files.md
-  - scikit-learn: scikit-learn.md
-  - Your own basis: own-basis.md
-  - Classical methods: classical.md
-  - Gallery: gallery.md
-  - Accuracy: accuracy.md
-  - Speed: benchmarks.md
-  - API: api.md
-  - Contributing: contributing.md
+  - Start:
+      - Getting started: index.md
+      - Tutorial: tutorial.md
+      - Which method: choosing.md
+      - Gallery: gallery.md
+  - Models:
+      - RBF networks: rbf.md
+      - Rules and exceptions: rules.md
+      - Differential equations: equations.md
+      - Classical methods: classical.md
+      - Your own basis: own-basis.md
+  - Tasks:
+      - Tables: tables.md
+      - Sweeps and gradients: sweeps.md
+      - Training by gradient: training.md
+      - Trusting a result: precision.md
+      - Uncertainty: uncertainty.md
+      - Large data: large-data.md
+      - Files: files.md
+      - scikit-learn: scikit-learn.md
+  - Reference:
+      - API: api.md
+      - Accuracy: accuracy.md
+      - Speed: benchmarks.md
+      - Contributing: contributing.md
 plugins:
   - search
   - mkdocstrings:

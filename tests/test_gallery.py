@@ -24,17 +24,27 @@ QUARTILES = {
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Runs a script, checks that it wrote its picture, and gives its variables."""
+    """Runs a script, checks that it wrote its pictures, and gives its variables."""
 
     def run_script(name):
         monkeypatch.setattr(sys, "argv", [name, str(tmp_path / "pictures")])
         variables = runpy.run_path(str(EXAMPLES / f"{name}.py"))
-        assert plt.imread(tmp_path / "pictures" / f"{name}.png").std() > 0.05
+        pictures = list(tmp_path.glob(f"pictures/{name}*.png"))
+        assert pictures and all(plt.imread(picture).std() > 0.05 for picture in pictures)
         return variables
 
     yield run_script
     plt.close("all")
     jax.config.update("jax_enable_x64", False)  # Some scripts turn it on.
+
+
+def test_the_tutorials_models_rank_as_its_page_says(run):
+    found = run("tutorial")
+    errors = found["errors"]
+    assert errors["rule"] < errors["scale = 5"] < errors["scale = 0.3"] < errors["alpha = 1"]
+    assert errors["after training"] < errors["scale = 5"] < errors["before training"]
+    assert found["found"].active.sum() == 2
+    assert 3 < found["scales"][np.nanargmax(found["scores"])] < 10
 
 
 def test_a_moderate_penalty_beats_the_exact_solve(run, capsys):
