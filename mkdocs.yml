@@ -1,5 +1,6 @@
 site_name: jaxelm
 theme: readthedocs
+exclude_docs: "*.py*"
 nav:
   - Start:
       - Getting started: index.md
@@ -7,9 +8,11 @@ nav:
       - Which method: choosing.md
       - Gallery: gallery.md
   - Models:
+      - Extreme learning machines: elm.md
       - RBF networks: rbf.md
       - Rules and exceptions: rules.md
       - Differential equations: equations.md
+      - Scattered data: scattered.md
       - Classical methods: classical.md
       - Your own basis: own-basis.md
   - Tasks:
@@ -32,6 +35,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/docstring_examples.py]
             heading_level: 3
             show_if_no_docstring: false
             show_root_heading: true
