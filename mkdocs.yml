@@ -1,5 +1,6 @@
 site_name: jaxelm
 theme: readthedocs
+extra_css: [style.css]
 exclude_docs: "*.py*"
 nav:
   - Start:
@@ -40,4 +41,7 @@ plugins:
             show_if_no_docstring: false
             show_root_heading: true
             show_source: false
-            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_options:
+              returns_multiple_items: false
+              warn_missing_types: false
+              warn_unknown_params: false
