@@ -139,7 +139,7 @@ def fit_rule(
         >>> print(je.rule(model)[0].round(1), je.exceptions(model, x).active.sum())
         [2.] 2
     """
-    x, y, classes, encoder, labels = from_table(x, y, weights, classes)
+    x, y, classes, encoder, labels = from_table(x, y, weights, classes, groups)
     checks.random_key(key)
     data = as_data(x, y, weights, classes)
     units, steps = checks.size("units", units), checks.size("steps", steps, least=0)
