@@ -14,6 +14,7 @@ from jaxelm.basis.base import STATIC, evaluate
 from jaxelm.basis.combined import parts_of
 from jaxelm.basis.curves import BENDS, Curves
 from jaxelm.basis.radial_units import Radial
+from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs
 from jaxelm.core.trees import all_finite, nan_unless, record
 from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
@@ -78,7 +79,7 @@ class Exceptions:
     classes: tuple[str, ...] | None = field(default=None, metadata=STATIC)
 
     def __str__(self) -> str:
-        traced = isinstance(self.height, jax.core.Tracer)
+        traced = checks.is_traced(self.height)
         return repr(self) if traced or self.center.ndim != 2 else describe(jax.device_get(self))
 
 
