@@ -139,6 +139,15 @@ def test_a_noise_free_curve_is_fitted_closely(curve):
     assert info.ok and references.distance(je.predict(model, new), curve(new)) < 1.5 * best + 1e-4
 
 
+@pytest.mark.parametrize("trend", [0, 3])
+def test_a_valley_of_the_evidence_is_found_between_the_points_of_the_scan(trend):
+    x = np.linspace(0, 1, 120, dtype=np.float32)
+    y = np.sin(20 * np.pi * x) + trend * x
+    for seed in range(4):
+        model, info = je.fit_elm(jax.random.key(seed), x, y)
+        assert info.ok and references.distance(je.predict(model, x), y) < 0.2
+
+
 def drifting(rng, rows):
     """Inputs and noise that both change slowly from row to row."""
     x, noise = (

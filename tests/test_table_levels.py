@@ -96,8 +96,20 @@ def test_groups_are_cross_fitted_whole(rng):
     y = rng.normal(size=1000)[customer]
     apart, together = (from_table(frame, y, None, None, each)[0] for each in (None, customer))
     assert np.corrcoef(apart[:, 0], y)[0, 1] > 0.3 > 0.1 > np.corrcoef(together[:, 0], y)[0, 1]
+    encoder = from_table(frame, y, None, None, customer)[3]
+    again = je.table.encode(encoder, frame[::-7], y[::-7], groups=customer[::-7])
+    np.testing.assert_array_equal(again, together[::-7])
+    for arguments in (frame,), (frame[1:], y[1:]):
+        with pytest.raises(ValueError, match="groups=groups"):
+            je.table.encode(encoder, *arguments)
+
+    # A shop within one group gets no effect, even beside a shop that spans many.
+    frame["shop"] = pd.Categorical(np.where(customer < 500, customer % 40, -1))
+    groups = np.where(customer < 500, customer % 40, customer)
+    encoder = from_table(frame, y, None, None, groups)[3]
+    assert not je.table.encode(encoder, frame[:3000])[:, 0].any()
     x, _, _, encoder, _ = from_table(frame, y, None, None, frame.shop)
-    assert not x[:, 0].any() and not je.table.encode(encoder, frame[1:])[:, 0].any()
+    assert not x[:, 0].any() and not je.table.encode(encoder, frame[1:], y[1:])[:, 0].any()
 
 
 @pytest.fixture

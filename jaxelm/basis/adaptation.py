@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxelm.basis.base import evaluate
 from jaxelm.basis.hidden_layer import ARRAYS_HELD, Activation, Neurons, random
 from jaxelm.core import checks
-from jaxelm.core.data import Data, Rows, as_data, as_groups
+from jaxelm.core.data import Data, Rows, as_data, as_groups, count_groups
 from jaxelm.core.hashing import hashed_uniform
 from jaxelm.core.trees import cast, float_type, nan_unless, select
 from jaxelm.core.typing import Numbers, Table
@@ -114,8 +114,8 @@ def adapted(
     data, rounds = as_data(x, y, weights, classes), checks.size("rounds", rounds, least=0)
     rows, inputs = data.x.value.shape
     labels = as_groups(groups, rows)
-    if labels is not None and not labels.any():
-        raise ValueError("groups has one label; expected two or more, to hold one out.")
+    if labels is not None:
+        count_groups(labels)
     first = random(
         key,
         data.x,

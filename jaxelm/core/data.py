@@ -178,6 +178,13 @@ def as_groups(groups: Any, rows: int) -> np.ndarray | None:
     return np.unique(groups, return_inverse=True)[1].astype(np.int32)
 
 
+def count_groups(groups: np.ndarray) -> int:
+    """How many numbered groups there are. To hold one out takes at least two."""
+    if not groups.any():
+        raise ValueError("groups has one label; expected two or more, to hold one out.")
+    return int(groups.max()) + 1
+
+
 def as_targets(
     y: Any, rows: int, classes: int | None = None, name: str = "y", beside: Any = None
 ) -> Any:

@@ -21,7 +21,7 @@ from jaxelm.table.learning import from_table
 def fit_elm(
     key: Array,
     x: Table,
-    y: Numbers,
+    y: Table,
     *,
     units: int = 512,
     rounds: int = 0,

@@ -10,7 +10,7 @@ from jax import Array
 from jaxelm.basis.base import Basis, count_units, evaluate
 from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
-from jaxelm.core.data import Data, Rows, as_data, as_groups
+from jaxelm.core.data import Data, Rows, as_data, as_groups, count_groups
 from jaxelm.core.trees import cast, float_type
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.problem import Problem
@@ -133,9 +133,7 @@ def fit_readout(
     """`fit` on checked arguments, for recipes. `groups` are concrete numbers from `as_groups`."""
     fold_rows = None
     if alpha is None and groups is not None:
-        if not groups.any():
-            raise ValueError("groups has one label; expected two or more, to hold one out.")
-        fold_rows = deal_folds(groups, len(groups), min(_FOLDS, groups.max() + 1))
+        fold_rows = deal_folds(groups, len(groups), min(_FOLDS, count_groups(groups)))
     return _fit_readout(basis, data, Penalty(alpha, penalty_weights), fold_rows, intercept, method)
 
 

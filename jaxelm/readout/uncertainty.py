@@ -68,7 +68,7 @@ def fit_posterior(
     """Fits a readout as Bayesian linear regression, with a flat prior on the intercept.
 
     Each coefficient has the prior variance `noise² / alpha`. For a model that is already fitted,
-    pass `model.basis` and `alpha=info.alpha`.
+    pass the model and `alpha=info.alpha`.
 
     Args:
         basis: the features, from `jaxelm.basis`. Pass a model to keep its encoder: `x` may then be
@@ -238,7 +238,7 @@ def _check_posterior(posterior: Any) -> Posterior:
     if not isinstance(posterior, Posterior):
         raise TypeError(
             f"posterior is a {type(posterior).__name__}; expected the first result of "
-            "fit_posterior(model.basis, x, y, alpha=info.alpha)."
+            "fit_posterior(model, x, y, alpha=info.alpha)."
         )
     return posterior
 

@@ -4,10 +4,13 @@ A row's fold follows from what the row holds. So an encoder need only keep each 
 without each fold, and can give any training row, in any batch, one that it had no part in.
 """
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+from jaxelm.core.data import as_groups
 
 FOLDS = 10
 # Bounds on how many rows the prior is worth.
@@ -31,6 +34,14 @@ def deal_folds(hashes: np.ndarray, y: np.ndarray | None) -> np.ndarray:
         ranks = hashes.argsort(kind="stable").argsort()
         hashes = _mix(hashes, [ranks - np.sort(hashes).searchsorted(hashes)])
     return 1 + (hashes >> 32).astype(int) % FOLDS
+
+
+def deal_groups(groups: Any, rows: int) -> np.ndarray:
+    """Each row's fold, from its group's label alone, so that it is the same in any batch."""
+    numbers: Any = as_groups(groups, rows)
+    labels = np.asarray(groups)[np.unique(numbers, return_index=True)[1]]
+    digests = [hashlib.sha256(str(label).encode()).hexdigest() for label in labels]
+    return np.array([1 + int(digest, 16) % FOLDS for digest in digests])[numbers]
 
 
 def effects(

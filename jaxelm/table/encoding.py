@@ -14,7 +14,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_targets
 from jaxelm.core.typing import Frame, Table
 from jaxelm.table.cells import Column, read_as
-from jaxelm.table.effects import deal_folds, hash_cells
+from jaxelm.table.effects import deal_folds, deal_groups, hash_cells
 from jaxelm.table.features import LOOKED_UP, Feature, compute
 from jaxelm.table.frames import as_columns, check_paired, is_frame, is_table
 from jaxelm.table.labels import Labels, encode_labels
@@ -37,7 +37,7 @@ class Encoder:
             looked up, its value for each level; then those values again without each fold.
             It is `None` if the encoder only matches numeric columns by name.
         digest: a checksum of the training frame, if a feature was learned from the targets.
-        folds_by: what decides a row's fold: its "cells", or its "targets" as well.
+        folds_by: what decides a row's fold: its "cells", its "targets" as well, or its "groups".
         labels: the names of the classes or outputs in those targets, if they had any.
     """
 
@@ -79,7 +79,9 @@ class Encoder:
         return [at for at, feature in enumerate(self.features) if feature.kind in LOOKED_UP]
 
 
-def encode(encoder: Encoder, frame: Frame, y: Table | None = None) -> np.ndarray:
+def encode(
+    encoder: Encoder, frame: Frame, y: Table | None = None, *, groups: Table | None = None
+) -> np.ndarray:
     """Turns a frame into an array, for any basis and for use under transforms.
 
     Pass `y` for rows to fit on. No row's own target is then in its features, whichever training
@@ -90,6 +92,8 @@ def encode(encoder: Encoder, frame: Frame, y: Table | None = None) -> np.ndarray
         frame: a data frame. Its columns are matched by name, and others are ignored.
         y: the targets of these rows, as the encoder was given them. The whole training frame is
             taken for rows to fit on even without `y`, or refused if that needs `y`.
+        groups: the groups of rows to fit on, if the model was fitted with `groups`. No target of a
+            row's own group is then in its features.
 
     Returns:
         A NumPy array of shape `(rows, len(encoder.features))`.
@@ -104,7 +108,7 @@ def encode(encoder: Encoder, frame: Frame, y: Table | None = None) -> np.ndarray
     """
     if not isinstance(encoder, Encoder):
         raise TypeError(f"encoder is a {type(encoder).__name__}; expected one from table.encoder.")
-    check_paired(frame, y=y)
+    check_paired(frame, y=y, groups=groups)
     values, folds = read_columns(encoder, frame), 0
     if encoder.digest and not encoder.folds_by:
         warnings.warn(
@@ -112,7 +116,15 @@ def encode(encoder: Encoder, frame: Frame, y: Table | None = None) -> np.ndarray
             "that hold their own targets. To fit on those rows, learn it again.",
             stacklevel=2,
         )
+    elif encoder.folds_by == "groups" and groups is not None:
+        folds = deal_groups(groups, len(frame))  # type: ignore[assignment, arg-type]
     elif encoder.digest and (y is not None or str(hash_cells(values).sum()) == encoder.digest):
+        if encoder.folds_by == "groups":
+            raise ValueError(
+                "the encoder was learned with groups, and these rows could get features that hold "
+                "their own group's targets. In place of the frame, pass "
+                "table.encode(model.encoder, frame, y, groups=groups)."
+            )
         if encoder.folds_by == "cells":
             y = None
         elif y is None:

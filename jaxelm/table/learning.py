@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxelm.core import checks
-from jaxelm.core.data import Inputs, as_groups, as_weights
+from jaxelm.core.data import Inputs, as_weights
 from jaxelm.core.typing import Frame, Table
 from jaxelm.table.cells import NEW_LEVEL, Column, coded, read
-from jaxelm.table.effects import FOLDS, deal_folds, effects, hash_cells
+from jaxelm.table.effects import FOLDS, deal_folds, deal_groups, effects, hash_cells
 from jaxelm.table.encoding import Encoder, Values, assemble, float_dtype, host_targets
 from jaxelm.table.features import Feature, compute
 from jaxelm.table.frames import as_columns, check_paired, is_table
@@ -111,7 +111,9 @@ def _learn(
         folds_by = "cells" if distinct else "targets"
         planned = replace(planned, digest=str(hashes.sum()), folds_by=folds_by, labels=labels)
         folds = deal_folds(hashes, None if distinct else np.asarray(y))  # type: ignore[assignment]
-    return _learn_numbers(planned, values, targets, counts, folds, as_groups(groups, rows))
+        if groups is not None:
+            planned, folds = replace(planned, folds_by="groups"), deal_groups(groups, rows)
+    return _learn_numbers(planned, values, targets, counts, folds)
 
 
 def _learn_numbers(
@@ -120,10 +122,9 @@ def _learn_numbers(
     targets: Callable[[], dict[Any, np.ndarray]],
     weights: np.ndarray,
     folds: Any,
-    groups: np.ndarray | None,
 ) -> tuple[Encoder, np.ndarray]:
     """The encoder with its stand-ins and its levels' statistics, and the cross-fitted rows."""
-    stand_ins, tables, by_group = [], [np.empty((1 + FOLDS, 0))], {}
+    stand_ins, tables, any_effect = [], [np.empty((1 + FOLDS, 0))], False
     for at, feature in enumerate(planned.features):
         column, codes = planned.column(at), values[feature.column]
         computed, live_codes = compute(feature, column, codes), codes[weights > 0]
@@ -132,22 +133,22 @@ def _learn_numbers(
             computed = np.where(codes >= 0, logs[codes.clip(0)], np.nan)
             tables.append(np.tile(logs, (1 + FOLDS, 1)))
         if feature.kind == "effect":
-            arguments = codes, len(column.levels), targets()[feature.detail], weights
-            tables.append(effects(*arguments, folds))
-            if groups is not None:
-                group_folds = deal_folds(hash_cells({"group": groups}), None)
-                seen = effects(*arguments, group_folds)[group_folds, codes.clip(0)] * (codes >= 0)
+            table = effects(codes, len(column.levels), targets()[feature.detail], weights, folds)
+            if planned.folds_by == "groups":
                 # A level that lies within one group shows no effect in training, and so gets none.
-                tables[-1], by_group[at] = tables[-1].clip(seen.min(), seen.max()), seen
+                seen = table[folds, codes.clip(0)] * (codes >= 0)
+                shown = np.bincount(codes.clip(0), seen != 0, len(column.levels)) > 0
+                table = table.clip(seen.min(), seen.max()) * shown
+            tables.append(table)
+            any_effect |= table.any()
         like_lone_rows = column.levels and (live_codes == NEW_LEVEL).sum() >= _LEAST_LONE_ROWS
         stand_ins.append(0 if like_lone_rows else _typical(feature, computed, weights))
+    if planned.folds_by == "groups" and not any_effect:
+        planned = replace(planned, folds_by="cells")  # Nothing can leak, so ask for no groups.
     numbers = np.append(stand_ins, np.hstack(tables))
     value = numbers.astype(jax.dtypes.canonicalize_dtype(float_dtype(planned, values)))
     learned = replace(planned, learned=Inputs(value, (numbers - value).astype(value.dtype)))  # type: ignore[arg-type]
-    array = assemble(learned, values, folds)
-    for at, seen in by_group.items():
-        array[:, at] = seen
-    return learned, array
+    return learned, assemble(learned, values, folds)
 
 
 def _typical(feature: Feature, values: np.ndarray, weights: np.ndarray) -> float:

@@ -35,19 +35,33 @@ _SHARE_PER_ERROR, _LEAST_SHARE, _MOST_SHARE = 12, 0.05, 0.75
 _EFFORT = {384: (4, 7), 1536: (2, 3), math.inf: (1, 1)}
 
 
-class _Search(NamedTuple):
-    """The lattice points around the best minimum so far, and what the last point showed.
+class _Valley(NamedTuple):
+    """Two lattice points with a minimum of minus the evidence between them.
 
-    The search minimises minus the evidence, and the minimum lies between `low` and `high`. A point
-    is `spoiled` if rounding ruined its factor, and `too_low` if the minimum lies above it.
+    `depth` is the least value seen there, and `low_spoiled` says that rounding ruined the factor at
+    the lower point.
+    """
+
+    low: Array
+    high: Array
+    low_spoiled: Array
+    depth: Array
+
+    @property
+    def narrow(self) -> Array:
+        return self.high - self.low <= 1
+
+
+class _Search(NamedTuple):
+    """The two deepest valleys so far, and what the last point showed.
+
+    A point is `spoiled` if rounding ruined its factor, and `too_low` if the minimum lies above it.
     """
 
     step: Array
     done: Array
-    low: Array
-    high: Array
-    low_spoiled: Array
-    best_score: Array
+    valley: _Valley
+    rival: _Valley
     point: Array
     score: Array
     too_low: Array
@@ -70,36 +84,43 @@ def choose(system: System, penalty: Penalty, solve_at: Callable[[Array], Solutio
 
     def advance(state: tuple[_Search, Solution]) -> tuple[_Search, Solution]:
         last = state[0]
-        scanning, narrow = last.step < scans, last.high - last.low <= 1
-        middle = (last.low + last.high) / 2
+        scanning, valley, rival = last.step < scans, last.valley, last.rival
+        # A valley's sides say little of its floor, so the two deepest are both bisected.
+        turn = (
+            ~scanning & valley.narrow & (rival.depth < jnp.where(rival.narrow, valley.depth, worst))
+        )
+        valley, rival = select(turn, (rival, valley), (valley, rival))
+        middle = (valley.low + valley.high) / 2
         final = middle
         if system.compression is not None:
             too_large_by = _overestimate(system.compression, state[1], 10 ** (middle / per_decade))
             final -= jnp.floor(per_decade * jnp.log10(too_large_by))
-        middle = jnp.where(narrow, final, jnp.floor(middle))
+        middle = jnp.where(valley.narrow, final, jnp.floor(middle))
         point = jnp.where(scanning, top - (scans - last.step) * stride, middle)
         solution, score, too_low = read(point)
 
+        spoiled, done = ~solution.estimate.reliable, ~scanning & valley.narrow
+
         # A scan has passed a valley if the slope has just turned, or if it ends still falling.
-        valley = jnp.where(too_low, last.step == scans - 1, last.too_low)
-        depth = jnp.where(too_low, score, jnp.minimum(score, last.score))
-        deeper, done = valley & (depth <= last.best_score), ~scanning & narrow
-        bracket, spoiled = (last.low, last.high, last.low_spoiled), ~solution.estimate.reliable
-        low, high, low_spoiled = select(scanning, (last.point, top, last.spoiled), bracket)
-        found = select(too_low, (point, high, spoiled), (low, point, low_spoiled))
-        bracket = select(jnp.where(scanning, deeper, ~done), found, bracket)
-        best = jnp.where(deeper, depth, last.best_score)
-        return _Search(
-            last.step + 1, done, *bracket, best, point, score, too_low, spoiled
-        ), solution
+        passed = scanning & jnp.where(too_low, last.step == scans - 1, last.too_low)
+        scanned = _Valley(last.point, top, last.spoiled, jnp.where(too_low, worst, last.score))
+        low, high, low_spoiled, depth = select(scanning, scanned, valley)
+        bounds = select(too_low, (point, high, spoiled), (low, point, low_spoiled))
+        found = _Valley(*bounds, jnp.minimum(depth, score))  # type: ignore[call-arg]
+        deepest = passed & (found.depth <= valley.depth)
+        rival = select(deepest, valley, select(passed & (found.depth < rival.depth), found, rival))
+        valley = select(jnp.where(scanning, deepest, ~done), found, valley)
+        return _Search(last.step + 1, done, valley, rival, point, score, too_low, spoiled), solution
 
     worst, no = jnp.asarray(jnp.inf, top.dtype), jnp.bool_(False)
-    lowest = top - (scans + 1) * stride
-    start = _Search(jnp.int32(0), no, top - 1, top, no, worst, lowest, worst, ~no, no)
+    lowest, none = top - (scans + 1) * stride, _Valley(top - 1, top, no, worst)
+    start = _Search(jnp.int32(0), no, none, none, lowest, worst, ~no, no)
     blank = zeros_like(read.eval_shape(top)[0])
     end, solution = lax.while_loop(lambda state: ~state[0].done, advance, (start, blank))
     # A better summary could allow a lower penalty.
-    return solution._replace(improvable=solution.improvable | (end.low_spoiled & solution.finite))
+    return solution._replace(
+        improvable=solution.improvable | (end.valley.low_spoiled & solution.finite)
+    )
 
 
 def _overestimate(compression: Array, near: Solution, alpha: Array) -> Array:

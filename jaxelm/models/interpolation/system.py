@@ -60,7 +60,7 @@ def solve_system(rows: Rows, spline: Spline, loose: Array | None = None) -> Inte
     (x, y, weights), width, degree = rows, spline.width, spline.degree
     facts = profile(spline.kernel)
     basis: Basis = radial_at(x, width[None] if width.ndim else width, kernel=spline.kernel)
-    # Without a polynomial the one term is zero: JAX 0.12.2 fails to compile a system with none.
+    # Without a polynomial the one term is zero: JAX fails to compile a system with none.
     matrix, side = evaluate(basis, x), jnp.full((len(y), 1), degree >= 0, y.dtype)
     if degree > 0:
         terms = polynomial(x, degree, weights=weights, max_bytes=2**63)

@@ -34,6 +34,11 @@ from jaxelm.training.task import Plan, Task, minimise
 
 # The share of the targets' variance that is taken for noise until held-out rows have measured it.
 _FIRST_NOISE = 0.2
+# Under a prior of about unit variance on each coefficient, a regression's penalty is the noise.
+_PENALTY_PER_NOISE = 1.2
+# Classes that hardly overlap need large logits, so a classifier's penalty is this factor times the
+# noise to the power 1.5. The least one keeps the logits finite where the classes can be separated.
+_LOGIT_PENALTY, _LEAST_LOGIT_PENALTY = 0.15, 1e-4
 # `train`'s `pool_widths`, for each unit of the inputs' total variance.
 _POOLING = 0.15
 # Lower bounds on the penalty, in multiples of machine epsilon: of a subnetwork's readout, and of
@@ -147,27 +152,29 @@ def train_ensemble(
         steps: for each subnetwork.
         progress: is told of the steps taken.
     """
+    classify = plan.method is None
 
-    def train(ensemble: Ensemble, item: tuple[Array, Array]) -> Any:
-        task, params, inputs, alpha = _make_task(prepared, ensemble.noise, plan, *item, kernel)
+    def train_one(ensemble: Ensemble, item: tuple[Array, Array]) -> Any:
+        index, own_units = item
+        task, params, inputs, alpha = _make_task(
+            prepared, ensemble.noise, plan, index, own_units, kernel
+        )
         run = minimise(task, params, steps, progress=progress)
         model = _on_raw_inputs(prepared, task, run.answer, inputs)
-        if grouped or not plan.method:
-            zero = np.zeros((), prepared.size.dtype)
-            own = trained = _scored(model, prepared, zero, empty.status)
-        if plan.method:
-            # A regression's readout is solved once more, on all rows. Leverage can then undo the
-            # sight of one row, but not that of its whole group.
-            own = _solve_readout(model.basis, prepared, alpha)
-            own = own._replace(out_of_fold=trained.fitted) if grouped else own
-        return (item[0], own[1:], run.diverged), (own.model, alpha, run.losses)
+        if classify or grouped:
+            as_trained = _scored(model, prepared, np.zeros((), prepared.size.dtype), empty.status)
+        # A regression's readout is solved once more, on all rows. Leverage can then undo the sight
+        # of one row, but not that of its whole group.
+        final = as_trained if classify else _solve_readout(model.basis, prepared, alpha)
+        report = final.fitted, as_trained.fitted if grouped else final.out_of_fold, final.status
+        return (index, report, run.diverged), (final.model, alpha, run.losses)
 
     def add(ensemble: Ensemble, report: Any) -> Ensemble:
-        return _add(ensemble, empty, prepared, *report, plan.method is None)
+        return _add(ensemble, empty, prepared, *report, classify)
 
     order = np.arange(-trial_runs, len(present), dtype=np.int32).clip(0)
     items, opens_round = (order, present[order]), np.isin(order, _ROUNDS)
-    ensemble, stacked = scan_in_rounds(train, add, empty, items, opens_round)
+    ensemble, stacked = scan_in_rounds(train_one, add, empty, items, opens_round)
     return ensemble, jax.tree.map(lambda leaf: leaf[trial_runs:], stacked)
 
 
@@ -223,14 +230,13 @@ def _make_task(
     model = Model(reformed(basis, pool=True, thaw=False), coef, coef[0], one)
     if plan.method is None:
         model = replace(model, intercept=jnp.log(prepared.class_shares), classes=outputs)
-        # Classes that hardly overlap need large logits, so the penalty falls faster than the
-        # noise does. The constant keeps the logits finite where the classes can be separated.
-        alpha = 0.15 * noise**1.5 + 1e-4 if alpha is None else alpha
+        alpha = _LOGIT_PENALTY * noise**1.5 + _LEAST_LOGIT_PENALTY if alpha is None else alpha
         alpha_per_row, loss_unit = alpha / prepared.size, one
     else:
-        # Under a prior of about unit variance on each coefficient, the penalty is the noise.
         eps = jnp.finfo(dtype).eps
-        alpha = jnp.maximum(1.2 * noise if alpha is None else alpha.mean(), _LEAST_PENALTY * eps)
+        alpha = jnp.maximum(
+            _PENALTY_PER_NOISE * noise if alpha is None else alpha.mean(), _LEAST_PENALTY * eps
+        )
         if len(present) <= _FEW_UNITS:
             least = _LEAST_STEP_PENALTY / 2 * len(present) * eps
         else:

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxelm.basis.combined import Concat, concat, parts_of
 from jaxelm.core import checks
-from jaxelm.core.data import Data, as_data, as_groups
+from jaxelm.core.data import Data, as_data, as_groups, count_groups
 from jaxelm.core.status import Status, combine, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
 from jaxelm.core.typing import Numbers, Table
@@ -134,7 +134,7 @@ def fit_rbf(
     key, data = checks.random_key(key), as_data(x, y, weights, classes)
     fold_rows = None
     if (groups := as_groups(groups, len(data.y))) is not None:
-        fold_rows = deal_folds(groups, len(groups), np.clip(groups.max() + 1, 2, FOLDS))
+        fold_rows = deal_folds(groups, len(groups), min(count_groups(groups), FOLDS))
     # Sizes follow the padded rows, so that a few rows more compile nothing.
     rows, inputs, classify = padded_count(data.x), data.x.value.shape[1], classes is not None
     defaults = _CLASSIFICATION if classify else _REGRESSION
