@@ -112,7 +112,7 @@ def _learn(
         planned = replace(planned, digest=str(hashes.sum()), folds_by=folds_by, labels=labels)
         folds = deal_folds(hashes, None if distinct else np.asarray(y))  # type: ignore[assignment]
         if groups is not None:
-            planned, folds = replace(planned, folds_by="groups"), deal_groups(groups, rows)
+            planned, folds = replace(planned, folds_by="groups"), deal_groups(groups, rows)  # type: ignore[assignment]
     return _learn_numbers(planned, values, targets, counts, folds)
 
 
@@ -140,7 +140,7 @@ def _learn_numbers(
                 shown = np.bincount(codes.clip(0), seen != 0, len(column.levels)) > 0
                 table = table.clip(seen.min(), seen.max()) * shown
             tables.append(table)
-            any_effect |= table.any()
+            any_effect |= bool(table.any())
         like_lone_rows = column.levels and (live_codes == NEW_LEVEL).sum() >= _LEAST_LONE_ROWS
         stand_ins.append(0 if like_lone_rows else _typical(feature, computed, weights))
     if planned.folds_by == "groups" and not any_effect:
