@@ -167,7 +167,9 @@ def _exception(
         labelled(ax, f"x{inputs[0]}", name)
     else:
         norm = CenteredNorm(halfrange=np.abs(effect).max(initial=1e-30))
-        dots = ax.scatter(*points.T, 5, residuals, cmap="coolwarm", norm=norm, rasterized=True)  # type: ignore[misc]
+        dots = ax.scatter(
+            points[:, 0], points[:, 1], 5, residuals, cmap="coolwarm", norm=norm, rasterized=True
+        )
         ax.figure.colorbar(dots, ax=ax).set_label(name, parse_math=False)
         if not binary[inputs].any():
             ax.add_artist(Ellipse(center, *(2 * HALF_HEIGHT * width), fill=False))
