@@ -25,7 +25,7 @@ from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, sum_of_squares
 from jaxelm.linalg.solver import solve
 from jaxelm.linalg.step3_solve.solution import Penalty
-from jaxelm.runtime.chunks import chunk_rows, sum_chunks, take_rows
+from jaxelm.runtime.chunks import chunk_rows, map_chunks, sum_chunks, take_rows
 from jaxelm.runtime.loops import scan_in_rounds
 from jaxelm.runtime.stages import compiled, staged
 from jaxelm.table.naming import by_name
@@ -174,7 +174,8 @@ def _sample(first: Neurons, data: Data, held_out: Array) -> tuple[Neurons, Rows,
 
 @compiled()
 def _trial(neurons: Neurons, coef: Array, intercept: Array, rows: Rows) -> _Trial:
-    residuals = rows.targets - neurons.weighted_sum(rows.x, coef) - intercept[None]
+    sums = map_chunks(lambda x: neurons.weighted_sum(x, coef), rows.x, chunk_rows(len(coef)))
+    residuals = rows.targets - sums - intercept[None]
     return _Trial(neurons, coef, residuals, sum_of_squares(residuals, axis=1))
 
 
