@@ -34,6 +34,9 @@ def pytest_configure(config):
     cache = os.environ.get("JAX_COMPILATION_CACHE_DIR", Path(config.rootpath, ".jax_cache"))
     jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # The rest goes into tracing, which makes many small objects and records where each came from.
+    gc.set_threshold(100_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if not config.getoption("optimized"):
         jax.config.update("jax_disable_most_optimizations", True)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For processes that tests start.
