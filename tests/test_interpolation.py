@@ -86,6 +86,19 @@ def test_the_default_metric_is_the_better_of_two(stretch):
     np.testing.assert_allclose(je.predict(model, queries), answers[np.argmin(errors)], atol=1e-3)
 
 
+def test_outlying_sites_do_not_decide_the_metric(rng):
+    def truth(x):
+        return np.exp(-8 * np.square(x / [3, 1] - 0.4).sum(axis=1))
+
+    for _ in range(8):
+        x, queries = ((0.5 + 0.2 * rng.normal(size=(rows, 2))) * [3, 1] for rows in (300, 4000))
+        metrics = np.ones(2), x.std(axis=0)
+        answers = [RBFInterpolator(x / metric, truth(x))(queries / metric) for metric in metrics]
+        best = min(np.linalg.norm(answer - truth(queries)) for answer in answers)
+        found = je.predict(je.interpolate(x, truth(x))[0], queries)
+        assert np.linalg.norm(found - truth(queries)) < 1.5 * best
+
+
 def test_repeated_rows_are_met_at_their_mean():
     x, y = np.array([0.0, 1, 1, 2]), np.array([0.0, 1, 3, 0])
     model, info = je.interpolate(x, y, width=1.0)

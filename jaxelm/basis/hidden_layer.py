@@ -30,6 +30,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
 }
 
+# The next three constants were chosen by the test error on the tables of `benchmarks/accuracy.py`.
 # The spread of the weights' logarithms: a few inputs lead each neuron, as they lead most targets.
 _EMPHASIS = 1.5
 # The typical length of a neuron's weights, and how far from the mean it may bend.
@@ -102,7 +103,7 @@ def random(
     """
     key, inputs, units = checks.random_key(key), as_inputs(x), checks.size("units", units)
     rows, count = inputs.value.shape
-    scale = checks.scalar("scale", checks.non_negative("scale", scale))
+    scale = checks.non_negative_number("scale", scale)
     activation, standardize = _check_activation(activation), checks.flag("standardize", standardize)
     needed = ARRAYS_HELD * units * (count + 1) * float_type(inputs).itemsize
     checks.memory(f"Drawing {units:,} neurons", needed, max_bytes, "Use fewer units")

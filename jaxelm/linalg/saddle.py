@@ -11,9 +11,6 @@ from jaxelm.linalg.products import epsilon, matmul, nonzero
 
 Pair = tuple[Array, Array]
 
-# Up to here, outer products fuse into one pass, where a product would fill another matrix.
-_FEW_TERMS = 8
-
 
 def solve_saddle(
     kernel: Array, smoothing: Array, side: Array, active: Array, right: Pair, definite: bool = True
@@ -92,12 +89,11 @@ def _factor(
     on_span = matmul(span.T, spread) + (size + smoothing.max()) * jnp.eye(terms, dtype=size.dtype)
     half = spread - matmul(span, on_span) / 2
     left, right = jnp.vstack([half.T, span.T]), jnp.vstack([span.T, half.T])
-    update = sum(map(jnp.outer, left, right)) if terms <= _FEW_TERMS else matmul(left.T, right)
     # Rounding in the kernel's entries moves its eigenvalues about this far, to either side of
     # zero. A radial kernel's diagonal should be constant, so it shows any larger rounding.
     shift = 2 * rows**0.5 * epsilon(kernel) * size + 4 * jnp.ptp(kernel.diagonal())
     diagonal = jnp.where(active, smoothing + shift, size)
-    matrix = jnp.where(active[:, None] & active[None], kernel, 0) - update
+    matrix = jnp.where(active[:, None] & active[None], kernel, 0) - matmul(left.T, right)
     # Transposing a symmetric matrix gives LAPACK's layout for nothing.
     matrix = (matrix + jnp.where(jnp.eye(rows, dtype=bool), diagonal[None], 0)).T
     if definite:

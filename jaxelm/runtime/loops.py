@@ -20,7 +20,8 @@ from jaxelm.runtime.threads import parallel_map
 # It is told how many steps have just been taken.
 Progress = Callable[[int], Any] | None
 
-# A plain call returns to Python about this often, so that it can be interrupted.
+# A plain call returns to Python about this often, so that it can be interrupted without a
+# noticeable delay. The second limit is the length of the array that holds a segment's records.
 _SEGMENT_SECONDS, _SEGMENT_STEPS = 0.5, 4096
 
 
@@ -49,7 +50,7 @@ def iterate(
         size = int(np.clip(rate * _SEGMENT_SECONDS, 1, _SEGMENT_STEPS))
         if progress is not None:
             progress(int(count) - (not state.running))
-    return state, jax.tree.map(lambda *parts: _level_after(parts, steps), *pieces)
+    return state, jax.tree.map(lambda *parts: _joined_and_extended(parts, steps), *pieces)
 
 
 def scan_in_rounds(
@@ -114,7 +115,7 @@ def progress_bar(wanted: bool, steps: int, arguments: Any) -> Iterator[Progress]
             ended = True
 
 
-def _level_after(parts: tuple[np.ndarray, ...], length: int) -> np.ndarray:
+def _joined_and_extended(parts: tuple[np.ndarray, ...], length: int) -> np.ndarray:
     curve = np.concatenate(parts)
     return np.pad(curve, (0, length - len(curve)), "edge")
 

@@ -21,11 +21,15 @@ from jaxelm.runtime.stages import compiled, lenient
 
 Tree = TypeVar("Tree")
 
-# How fast the sizes grow: for work that pays for its padding, and for work that skips it or is
-# too cheap to notice. `FINE` has four or eight sizes in each doubling.
+# How fast the padded sizes grow. `FINE` has four or eight sizes in each doubling, for work that
+# pays for its padding. `COARSE` suits work that skips its padding, or is too cheap to notice it.
 FINE, DOUBLING, COARSE = 1, 2, 8
+# The limits below are round figures that trade padding against compiling.
+# Fewer rows than this all share one size.
 _LEAST_ROWS = 64
+# Above the first number of entries, sizes at most double. Above the second, they grow finely.
 _CHEAP_ELEMENTS, _MOST_ELEMENTS = 2**20, 2**22
+# `map_rows` takes at most this many rows in one call, and longer tables get eight fine sizes.
 _BLOCK_ROWS = 2**15
 
 
@@ -36,6 +40,7 @@ def padded_count(rows: Any, growth: int = FINE) -> int:
         size *= max(growth, DOUBLING) if size * growth * columns <= _CHEAP_ELEMENTS else DOUBLING
     if growth != FINE and size * columns <= _MOST_ELEMENTS:
         return size
+    # A fine size is a multiple of an eighth, or a sixteenth, of the next power of two.
     step = max(2 ** (count - 1).bit_length() // (8 if count <= _BLOCK_ROWS else 16), _LEAST_ROWS)
     return -(-count // step) * step
 

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 # For each number of inputs: a cell's weight is positive in a box this many times its size, which
-# must be below 2. More lowers the error a little and takes more patches, above all in three inputs.
-_OVERLAP = {1: 1.6, 2: 1.6, 3: 1.3}
+# must be below 2. More lowers the error a little and takes more patches. In three inputs, 1.3 took
+# half as many patches again as 1.15, for at most a tenth less error.
+_OVERLAP = {1: 1.6, 2: 1.6, 3: 1.15}
 # A patch also takes its outer sites: those nearest to a few points scattered over that box, this
 # many for each input. Where the sites are even, they are among the nearest anyway.
 _OUTER_PER_INPUT = 5
@@ -105,20 +106,23 @@ def weigh_patches(cells: Cells, point: Array) -> tuple[Array, Array]:
     # Beyond the sites' box, the point that is looked up slows smoothly to a stop in the first cell.
     inside = jnp.clip(point, cells.centers[0] - cells.extent, cells.centers[0] + cells.extent)
     point = inside + cells.extent * jnp.tanh((point - inside) / cells.extent)
-    corners = 2 ** len(point)
+    # Of one depth, at most two neighbouring cells have weight along each input: a first half and a
+    # second. So each gets a slot of its own, whose bits say which half it is along each input.
+    slots = jnp.arange(corners := 2 ** len(point))
 
-    def descend(links: Array, reach: Array) -> tuple[Array, tuple[Array, Array]]:
-        halves = jnp.concatenate([links, links + 1])
-        offsets = (point[None] - cells.centers[halves]) / reach[None]
-        bumps = jnp.maximum(1 - offsets**2, 0).prod(axis=1) ** 2 * jnp.tile(links > 0, 2)
-        # At most two cells of one depth overlap along each input.
-        best = largest(bumps, corners)
-        links = jnp.where(bumps > 0, cells.links[halves], 0)[best].astype(int)
-        return links, (links, bumps[best] * (links < 0))
+    def descend(links: Array, depth: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        reach, halved = depth
+        # The cell of a slot is a half of one of two parents, which differ along the halved input.
+        parents = jnp.stack([links, links[slots ^ (1 << halved)]])
+        halves = parents + ((slots >> halved) & 1)[None]
+        offsets = (point[None, None] - cells.centers[halves]) / reach[None, None]
+        own, other = jnp.maximum(1 - offsets**2, 0).prod(axis=2) ** 2 * (parents > 0)
+        links = cells.links[jnp.where(own > 0, *halves)].astype(int) * (own + other > 0)
+        return links, (links, (own + other) * (links < 0))
 
     # The root's halves are cells 1 and 2, and a link of 0 leads nowhere.
-    start = jnp.eye(corners, dtype=int)[0]
-    links, bumps = map(jnp.ravel, lax.scan(descend, start, cells.reaches)[1])
+    halved = (cells.reaches / jnp.vstack([cells.extent, cells.reaches[:-1]])).argmin(axis=1)
+    links, bumps = map(jnp.ravel, lax.scan(descend, 1 * (slots == 0), (cells.reaches, halved))[1])
     # Fewer than `k` shares can exceed `1 / k`. Fading out there bounds the work, and is smooth.
     best = largest(bumps, corners + 1)
     return -1 - links[best], jnp.maximum(bumps[best] / bumps.sum() - 1 / (corners + 2), 0) ** 2

@@ -110,7 +110,7 @@ def interpolate(
                 f"width has shape {width.shape}; expected one number, or ({inputs},) for one per "
                 "input. Use jax.vmap to sweep it."
             )
-    smoothing = checks.scalar("smoothing", checks.non_negative("smoothing", smoothing))
+    smoothing = checks.non_negative_number("smoothing", smoothing)
     can_be_local = inputs <= 3 and not checks.is_traced((data.x, data.weights))
     if neighbors is None:
         neighbors = _NEIGHBORS[inputs] if can_be_local and count > _MOST_DENSE_ROWS else count

@@ -12,7 +12,6 @@ from jaxelm.core.data import Rows
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import profile
 from jaxelm.geometry.scaling import Scaler, draw_rows, running_weights
-from jaxelm.linalg.products import sum_of_squares
 from jaxelm.model import as_function
 from jaxelm.models.interpolation.cells import largest
 from jaxelm.models.interpolation.system import Spline, solve_subsets
@@ -76,7 +75,8 @@ def _better_spreads(rows: Rows, scaler: Scaler, spline: Spline, widest: Array) -
         trial = replace(spline, width=width, degree=max(degree, 0))
         fits = solve_subsets(rows, scaler, trial, sites, sites != probes[:, None])
         found = jax.vmap(lambda fit, z: as_function(fit)(z))(fits.model, scaler(rows.x)[probes])
-        return sum_of_squares((found - rows.targets[probes]) / rows.target_moments()[1][None])
+        # Squared errors would leave the choice to the one or two most outlying probes.
+        return jnp.abs((found - rows.targets[probes]) / rows.target_moments()[1][None]).sum()
 
     own, shared = lax.map(left_out_error, jnp.stack([scaler.scale, widest + 0 * scaler.scale]))
     return jnp.where(shared < own, *choices)
