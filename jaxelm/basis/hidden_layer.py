@@ -30,7 +30,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
 }
 
-# The next three constants were chosen by the test error on the tables of `benchmarks/accuracy.py`.
+# The next three constants are rules of thumb, which `benchmarks/accuracy.py` puts to the test.
 # The spread of the weights' logarithms: a few inputs lead each neuron, as they lead most targets.
 _EMPHASIS = 1.5
 # The typical length of a neuron's weights, and how far from the mean it may bend.
