@@ -54,7 +54,7 @@ grid = np.mgrid[0:1:100j, 0:1:100j]
 left.contourf(*grid, np.log(branin(grid.reshape(2, -1).T)).reshape(100, 100), 12, cmap="Greys_r")
 left.plot(*x[:first].T, "s", label="first points")
 left.plot(*x[first:].T, ".", label="chosen")
-left.legend(loc="upper right")
+left.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
 right.semilogy(np.arange(1, total + 1), gaps.T, label=["Thompson sampling", "at random"])
 right.set(xlabel="evaluations", ylabel="best value above the least")
 right.legend()
