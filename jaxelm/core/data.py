@@ -151,17 +151,24 @@ def _in_working_precision(array: Any) -> Inputs:
     return Inputs(value, ((array - low).astype(np.float32) - value) + low.astype(np.float32))
 
 
-def as_weights(weights: Any, rows: int, *, allow_all_zero: bool = False) -> Any:
-    """Checks one weight per row, or `None`."""
+def as_weights(
+    weights: Any,
+    rows: int,
+    name: str = "weights",
+    per: str = "row",
+    *,
+    allow_all_zero: bool = False,
+) -> Any:
+    """Checks one weight per row, or per whatever else there are so many of, or `None`."""
     if weights is None:
         return None
-    weights = checks.non_negative("weights", weights)
+    weights = checks.non_negative(name, weights)
     if weights.shape != (rows,):
-        raise ValueError(f"weights has shape {weights.shape}; expected one per row, ({rows},).")
+        raise ValueError(f"{name} has shape {weights.shape}; expected one per {per}, ({rows},).")
     if not allow_all_zero and not checks.is_traced(weights):
         with jax.ensure_compile_time_eval():
             if not weights.any():
-                raise ValueError("weights are all zero; expected at least one positive weight.")
+                raise ValueError(f"{name} are all zero; expected at least one positive weight.")
     return uploaded(weights)
 
 
