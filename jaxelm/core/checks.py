@@ -51,11 +51,9 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} has masked entries; expected none. Drop or fill them first.")
     try:
         array = np.asarray(value)
-        cells = array.flat if array.dtype.kind == "O" else ()
-        if array.dtype.kind in "UST" or any(isinstance(cell, str | bytes) for cell in cells):
-            raise ValueError("it holds text")
-        if array.dtype.kind in "Mm":
-            raise ValueError("it holds dates or durations")
+        kinds = set(map(type, array.flat)) if array.dtype.kind == "O" else {array.dtype.type}
+        if any(issubclass(kind, str | bytes | np.datetime64 | np.timedelta64) for kind in kinds):
+            raise ValueError("it holds text, dates or durations")
         if array.dtype.kind == "O":
             return array.astype(float)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
