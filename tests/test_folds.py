@@ -59,7 +59,7 @@ def test_the_error_has_the_derivative_of_refits(rng):
 
 def test_misuse_is_refused(rng):
     h, y, w = sample(rng, TALL)
-    with pytest.raises(ValueError, match="number of groups, 6"):
+    with pytest.raises(ValueError, match="number of rows or groups, 6"):
         validate(h, y, w, groups=GROUPS, folds=7)
     with pytest.raises(ValueError, match="groups has nan in row 0"):
         validate(h, y, w, groups=np.r_[np.nan, 1:30])

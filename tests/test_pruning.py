@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,18 @@ def test_hard_prefixes_are_right_or_flagged(rng):
         flags.append(~info.ok)
     assert not np.any(flags[:4])
     assert flags[-1][3:].all()
+
+
+def test_prefixes_of_nearly_exact_fits_are_right_or_flagged(rng):
+    # The rounding of a nearly dependent column rivals such small residuals.
+    for closeness, noise in itertools.product(np.logspace(-6, -3, 13), [1e-4, 1e-3, 1e-2]):
+        h, y, w = sample(rng, TALL)
+        h[:, 3], y = h[:, 0] + closeness * h[:, 3], h[:, :2] + noise * y[::-1]
+        info = prefixes(h, y, w, 0.0)
+        assert info.ok[:3].all() or closeness < 1e-4
+        for last in np.flatnonzero(info.ok):
+            expected = refitted(h[:, : last + 1], y, w, 0)
+            np.testing.assert_allclose(info.loo[last], expected, rtol=1e-2, atol=1e-6)
 
 
 def test_pruning_picks_as_greedy_refits_do(rng, key):

@@ -1,7 +1,5 @@
 """Cross-validation of many penalties."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,7 +19,7 @@ from jaxelm.linalg.step4_correct.iteration import residual_moments
 from jaxelm.readout.fitting import check_fit, set_up
 from jaxelm.readout.held_out import deal_folds, fold_weights, score_folds, take_fold
 from jaxelm.readout.least_squares import valid_penalty
-from jaxelm.readout.selection import Candidates, check_alphas
+from jaxelm.readout.selection import Candidates, check_alphas, in_target_units
 from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
 
@@ -86,9 +84,8 @@ def cross_validate(
         0
     """
     data, alphas = as_data(x, y, weights, classes), check_alphas(alphas)
-    fold_rows = deal_folds(
-        as_groups(groups, len(data.y)), len(data.y), checks.size("folds", folds, least=2)
-    )
+    folds = checks.size("folds", folds, least=2)
+    fold_rows = deal_folds(as_groups(groups, len(data.y)), len(data.y), folds)
     basis, penalty = check_fit(basis, data, None, penalty_weights, max_bytes, folds=folds)
     penalty = penalty._replace(alpha=alphas)
     intercept = checks.flag("intercept", intercept)
@@ -101,35 +98,29 @@ def _cross_validate(
 ) -> FoldInfo:
     rows, problem, penalty = set_up(basis, data, penalty)
     deviation = lax.stop_gradient(rows.target_moments()[1].max())
+
+    def by_refits(problem: Problem, penalty: Penalty, fold_rows: Array, deviation: Array) -> Array:
+        """The same parts as `score_folds` gives, slowly, but with derivatives."""
+
+        def part(own: Array, alpha: Array) -> Array:
+            others = problem.weights.at[own].set(0, mode="drop", wrap_negative_indices=False)
+            fit = solve(problem._replace(weights=others), penalty._replace(alpha=alpha), intercept)
+            held_out, origin = take_fold(problem, own), zeros_like(fit.means)
+            return residual_moments(held_out, origin, fit[:2], unit=deviation)[3].mean()
+
+        parts = lax.map(lambda own: lax.map(lambda at: part(own, at), penalty.alpha), fold_rows)
+        return parts / problem.weights.sum()
+
+    fixed = lax.stop_gradient((problem, penalty))
+    parts, statuses, _ = score_folds(*fixed, fold_rows, deviation, intercept)
+    parts = derived_as(by_refits, parts, (problem, penalty), (fold_rows, deviation))
+
     shares = fold_weights(problem, fold_rows).sum(axis=1) / rows.weights.sum()
     valid = rows.valid & (jnp.count_nonzero(shares) > 1)
     valid &= jax.vmap(lambda alpha: valid_penalty(Penalty(alpha, penalty.weights)))(penalty.alpha)
-    fixed = lax.stop_gradient((problem, penalty))
-    parts, statuses, _ = score_folds(*fixed, fold_rows, deviation, intercept)
-    formula = functools.partial(_by_refits, intercept)
-    parts = derived_as(formula, parts, (problem, penalty), (fold_rows, deviation))
     parts = nan_unless(valid[None], parts)
-    squares = deviation * lax.optimization_barrier(deviation * parts)
+    squares = in_target_units(parts, deviation)
     overflow = first_failure((jnp.isfinite(squares).all(axis=0), Status.NOT_FINITE))
     status = jnp.where(valid, combine(statuses.max(axis=0), overflow), Status.BAD_INPUT.value)
-    by_fold = jnp.where(shares[None] > 0, squares.T / nonzero(shares)[None], jnp.nan)
+    by_fold = nan_unless(shares[None] > 0, squares.T / nonzero(shares)[None])
     return FoldInfo(status, squares.sum(axis=0), by_fold, parts.sum(axis=0))
-
-
-def _by_refits(
-    intercept: bool, problem: Problem, penalty: Penalty, fold_rows: Array, deviation: Array
-) -> Array:
-    """Each fold's part of the score, by one fit for each fold and penalty. It gives derivatives."""
-
-    def part(fold_rows: Array, alpha: Array) -> Array:
-        others = problem.weights.at[fold_rows].set(0, mode="drop", wrap_negative_indices=False)
-        solution = solve(problem._replace(weights=others), penalty._replace(alpha=alpha), intercept)
-        origin = zeros_like(solution.means)
-        squares = residual_moments(
-            take_fold(problem, fold_rows), origin, solution[:2], unit=deviation
-        )[3]
-        return squares.mean() / problem.weights.sum()
-
-    return lax.map(
-        lambda fold_rows: lax.map(functools.partial(part, fold_rows), penalty.alpha), fold_rows
-    )

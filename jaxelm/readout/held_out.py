@@ -1,4 +1,7 @@
-"""Held-out errors from one summary of each fold, so that the rows are read once."""
+"""Held-out errors from one summary of each fold, so that the rows are read once.
+
+`fit(…, groups=)` chooses its penalty by them, and `cross_validate` reports them.
+"""
 
 from typing import Any
 
@@ -23,28 +26,29 @@ from jaxelm.runtime.chunks import chunk_rows, take_rows
 from jaxelm.runtime.padding import padded_count
 from jaxelm.runtime.stages import compiled
 
-# A choice by groups tries this many penalties, which is about three a decade in float32.
+# A choice by groups tries this many penalties. It is a round figure, which in float32 gives about
+# three to a decade.
 _CANDIDATES = 64
 
 
 def deal_folds(group: np.ndarray | None, rows: int, folds: int) -> np.ndarray:
-    """The rows of each fold, padded with −1 to one length."""
-    if group is None:
-        fold = np.arange(rows) % folds
-    else:
-        sizes = np.bincount(group)
-        fold_of_group, loads = np.zeros_like(sizes), np.zeros(folds)
-        for index in np.argsort(-sizes, kind="stable"):
-            fold_of_group[index] = loads.argmin()
-            loads[fold_of_group[index]] += sizes[index]
-        fold = fold_of_group[group]
-    counts = np.bincount(fold)
-    if len(counts) < folds:
-        what = "rows" if group is None else "groups"
-        raise ValueError(f"folds is {folds}; expected at most the number of {what}, {len(counts)}.")
-    length = padded_count(np.empty(counts.max()))
-    fold_rows = np.full((folds, length), -1, np.int32)
-    fold_rows[np.arange(length)[None] < counts[:, None]] = np.argsort(fold, kind="stable")
+    """The rows of each fold, padded with −1 to one length.
+
+    Without groups, rows are dealt in turn. Groups go to the smallest fold, largest first.
+    """
+    group = np.arange(rows) % folds if group is None else group
+    sizes = np.bincount(group)
+    if len(sizes) < folds:
+        raise ValueError(
+            f"folds is {folds}; expected at most the number of rows or groups, {len(sizes)}."
+        )
+    fold_of_group, counts = np.zeros_like(sizes), np.zeros(folds, int)
+    for index in np.argsort(-sizes, kind="stable"):
+        fold_of_group[index] = counts.argmin()
+        counts[fold_of_group[index]] += sizes[index]
+    filled = np.arange(padded_count(np.empty(counts.max()))) < counts[:, None]
+    fold_rows = np.full(filled.shape, -1, np.int32)
+    fold_rows[filled] = np.argsort(fold_of_group[group], kind="stable")
     return fold_rows
 
 
@@ -58,9 +62,8 @@ def choose_by_folds(problem: Problem, penalty: Penalty, fold_rows: Array, interc
     ok = (statuses == Status.OK.value).all(axis=0)
     # The least penalty that the folds can resolve may be too small for all rows together.
     best = jnp.where(ok & jnp.roll(ok, -1), parts.sum(axis=0), jnp.inf).argmin()
-    return nan_unless(
-        jnp.count_nonzero(fold_weights(problem, fold_rows).any(axis=1)) > 1, alphas[best]
-    )
+    folds_with_weight = fold_weights(problem, fold_rows).any(axis=1).sum()
+    return nan_unless(folds_with_weight > 1, alphas[best])
 
 
 def fold_weights(problem: Problem, fold_rows: Array) -> Array:
@@ -95,6 +98,7 @@ def score_folds(
     def backward(after: Moments, pair: tuple[Moments, Moments]) -> tuple[Moments, Any]:
         before, own = pair
         summary = exact_summary(*before.join(after), roundings=1 + fold_rows.size // size)
+        # The fold's triangle has the same sums of squared errors as its rows.
         means = jnp.concatenate(prepare(summary, outputs, intercept).means)
         matrix, targets = jnp.split(own.about(means)[:, 1:], [problem.units], axis=1)
 
@@ -106,6 +110,7 @@ def score_folds(
             return score(solve_summary(summary, outputs, penalty._replace(alpha=alpha), intercept))
 
         if penalty.weights is not None:
+            # No one SVD serves all penalties if some of their weights are zero.
             return after.join(own), lax.map(by_factor, alphas)
         spectrum = decompose(summary, outputs, intercept)
         return after.join(own), jax.vmap(lambda alpha: score(spectrum.solve(alpha)))(alphas)

@@ -1,19 +1,22 @@
 """Exact leave-one-out errors, without refitting: PRESS (Allen, 1974).
 
-Leaving a row out divides its residual by its gap, which is one less its leverage. Where the units
-can interpolate, both vanish with the penalty and are lost in the subtraction. Then they are summed
-from what the penalty holds back, and the penalty cancels.
+Leaving a row out divides its residual by its *gap*, which is one less its leverage. A *whitener*
+turns the columns into uncorrelated directions, and gaps and residuals are sums over those.
+
+Where the units can interpolate, both vanish with the penalty and are lost in the subtraction. Then
+they are summed from what the penalty holds back, and the penalty cancels.
 
 Errors here are mean squares relative to the largest target's variance, so they cannot underflow.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import solve
 
 from jaxelm.core.trees import select
 from jaxelm.linalg.derivative import derived_as, no_derivative
@@ -25,261 +28,262 @@ from jaxelm.linalg.step3_solve.solution import Solution
 from jaxelm.linalg.step3_solve.spectrum import Diagonal, Spectrum
 from jaxelm.runtime.chunks import chunk_rows
 
+# The estimates of rounding errors hold only while those errors are small. So a prefix is flagged
+# once rounding has moved one of its directions by this share. It is a round figure, not tuned.
+_MOST_ROUNDING = 0.05
 
-class _Sums(NamedTuple):
-    """Sums over rows, for each model.
+
+class _Directions(NamedTuple):
+    """Coordinates in which the columns are uncorrelated, and each target has length one.
 
     Attributes:
-        squares: `(outputs, models)` squared leave-one-out residuals, for targets of length one.
-        cross, variance: their products with their squared rounding errors, and those errors alone.
-        lost: `(models,)` how many gaps were lost in rounding.
+        whitener: `(units, directions)`, which multiplies the centred matrix.
+        means: what centres the matrix and the targets.
+        length: the weighted norm of each centred target.
     """
 
-    squares: Array
-    cross: Array
-    variance: Array
-    lost: Array
+    whitener: Array
+    means: tuple[Array, Array]
+    length: Array
 
-    def finish(self, length: Array) -> tuple[Array, Array]:
-        """The relative errors, and whether rounding left each within ten tolerances."""
-        shares, limit = jnp.square(length / length.max()), tolerance(length.dtype)
-        error = matmul(shares, 2 * jnp.sqrt(self.cross) + self.variance)
-        allowed = matmul(shares, 10 * limit * self.squares + limit**2)
-        mean = matmul(shares, self.squares) / len(length)
-        return mean, (error <= allowed) & (self.lost == 0) & jnp.isfinite(mean)
+    def of_rows(self, problem: Problem, pairs: Any, factors: Array) -> list[Array]:
+        """A chunk's matrix and targets in these coordinates, each row times its factor."""
+        matrix, targets = problem.centred(pairs, self.means)
+        parts = matmul(matrix.T, self.whitener), targets.T / self.length[None]
+        # A row of weight zero must add nothing, even where its features overflow.
+        return [jnp.where(factors[:, None] == 0, 0, factors[:, None] * part) for part in parts]
 
-
-def _leave_out(
-    weights: Array, residuals: Array, residual_error: Array, gaps: Array, gap_error: Array
-) -> _Sums:
-    """From `(rows, outputs, models)` residuals, `(rows, models)` gaps, and the errors of each."""
-    lost = (weights[:, None] > 0) & ~(gaps > 2 * gap_error)
-    factors = jnp.where(weights[:, None] > 0, 1 / jnp.maximum(gaps, gap_error), 0)[:, None]
-    squares = jnp.square(residuals * factors)
-    variance = jnp.square(residual_error * factors) + squares * jnp.square(
-        gap_error[:, None] * factors
-    )
-    sums = squares.sum(axis=0), (squares * variance).sum(axis=0), variance.sum(axis=0)
-    return _Sums(*sums, lost.sum(axis=0, dtype=gaps.dtype))
-
-
-def _centred_chunk(
-    problem: Problem, pairs: Any, weights: Array, means: tuple[Array, Array]
-) -> list[Array]:
-    """A chunk's centred matrix and targets, each row times the root of its weight."""
-    columns = problem.columns(pairs, jnp.sqrt(weights), jnp.concatenate(means))
-    return jnp.split(columns[1:].T, [problem.units], axis=1)
+    def mean(self, squares: Array) -> Array:
+        """The mean over outputs of `(outputs, ...)` squares, relative to the longest target."""
+        return matmul(jnp.square(self.length / self.length.max()), squares) / len(self.length)
 
 
 def over_penalties(
     problem: Problem, alphas: Array, spectrum: Spectrum, intercept: bool
 ) -> tuple[Array, Array]:
-    """The error for each penalty, and whether it is accurate.
+    """The error for each penalty, with its derivatives, and whether it is accurate.
 
-    The errors carry first derivatives in the problem and the penalties.
+    Along the singular vectors each penalty is a diagonal filter, so one pass serves them all.
     """
-    errors, accurate = _all_at_once(*lax.stop_gradient((problem, alphas)), spectrum, intercept)
+    system, values = spectrum.system, nonzero(spectrum.values)
+    whitener = system.in_columns(spectrum.right) * ((spectrum.values > 0) / values)[None]
+    directions = _Directions(whitener, system.means, system.scale[system.units :])
+    projection = jnp.where(spectrum.resolved[:, None], spectrum.targets, 0)
+    projection -= matmul(spectrum.overlap, projection)
+
+    def filters(alpha: Array) -> tuple[Array, Array, Array]:
+        """One penalty's `base`, `to_gaps` and `to_residuals`, as `_leave_out` takes them."""
+        factor = Diagonal(spectrum, spectrum.gains(alpha))
+        interpolates, held = _held_back(spectrum, alpha)
+        subtracted = 1, -jnp.square(factor.cosines), -factor.cosines * factor.targets
+        return select(interpolates, (0, held[:, None], held[:, None] * projection), subtracted)
+
+    rounding = jnp.hypot(norm(jnp.triu(spectrum.overlap), axis=0), spectrum.rounding / values)
+    errors, accurate = _leave_out(
+        lax.stop_gradient(problem),
+        intercept,
+        directions,
+        sizes=spectrum.values,
+        entry_error=rounding / len(values) ** 0.5 + epsilon(values),
+        add_up=functools.partial(jnp.tensordot, axes=1, precision=lax.Precision.HIGHEST),
+        shares=jax.vmap(filters, out_axes=-1)(lax.stop_gradient(alphas)),
+    )
     # Beyond first order, a moving problem reaches the directions that the spectrum lacks. This
     # factor of one makes those higher derivatives NaN.
     lacking = spectrum.resolved.sum() < problem.units
     one = no_derivative(jnp.ones((), errors.dtype), (problem, alphas), where=lacking)
     formula = functools.partial(_one_by_one, intercept)
-    return derived_as(formula, errors, (problem, alphas), (spectrum, one)), accurate
+    return derived_as(formula, errors, (problem, alphas), (spectrum, directions, one)), accurate
 
 
-def _interpolates(spectrum: Spectrum, alpha: Array) -> Array:
-    """Whether gaps and residuals are better summed from what the penalty holds back."""
-    least = jnp.where(spectrum.resolved, spectrum.values, jnp.inf).min()
-    relative = jnp.where(spectrum.resolved, spectrum.rounding / spectrum.values, 0).max()
-    sharp = (relative < tolerance(relative.dtype) / 10) | (jnp.sqrt(alpha) < least)
-    return (spectrum.resolved.sum() == spectrum.largest_rank) & sharp
+def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tuple[Array, Array]:
+    """The error of each prefix of the columns, without derivatives, and whether it is accurate.
 
+    A triangular factor's leading block is the factor of those columns alone, so leverages and
+    fitted values are running sums over the whitened columns.
+    """
+    directions = _directions_of(solution)
 
-def _held_back(spectrum: Spectrum, alpha: Array) -> Array:
-    """`alpha / (values² + alpha)`, up to a factor that stays finite without a penalty."""
-    gains = jnp.where(spectrum.resolved, spectrum.gains(alpha), 0)
-    return jnp.square(gains / nonzero(gains.max()))
+    # The full fit's coefficients would carry the rounding of late columns into early prefixes.
+    def project(pairs: Any, weights: Array) -> Array:
+        white, targets = directions.of_rows(problem, pairs, jnp.sqrt(weights))
+        return matmul(white.T, targets)
 
+    def running_sums(entries: Array, shares: Array) -> Array:
+        return jnp.cumsum(entries[:, None] * shares.T, axis=2)
 
-def _all_at_once(
-    problem: Problem, alphas: Array, spectrum: Spectrum, intercept: bool
-) -> tuple[Array, Array]:
-    """One pass over the rows. In the spectrum's coordinates each penalty is a diagonal filter."""
-    system, (rank, outputs) = spectrum.system, spectrum.targets.shape
-    length = system.scale[rank:]
-    values, eps = nonzero(spectrum.values), epsilon(alphas)
-    projection = jnp.where(spectrum.resolved[:, None], spectrum.targets, 0)
-    projection -= matmul(spectrum.overlap, projection)
-
-    def filters(alpha: Array) -> tuple[Array, Array, Array]:
-        """Whether to subtract from one, and each direction's share of the gaps and residuals."""
-        factor = Diagonal(spectrum, spectrum.gains(alpha))
-        interpolates, held = _interpolates(spectrum, alpha), _held_back(spectrum, alpha)
-        return (
-            (~interpolates).astype(alpha.dtype),
-            jnp.where(interpolates, held, -jnp.square(factor.cosines[:, 0])),
-            jnp.where(interpolates, held[:, None] * projection, -factor.cosines * factor.targets),
-        )
-
-    base, to_gaps, to_residuals = jax.vmap(filters, out_axes=-1)(alphas)
-    # The rounding error of one entry in each left singular vector.
-    entry_error = jnp.hypot(norm(jnp.triu(spectrum.overlap), axis=0), spectrum.rounding / values)
-    entry_error = entry_error / rank**0.5 + eps
-    to_gap_error = jnp.square(2 * entry_error[:, None] * to_gaps)
-    residual_error = norm(entry_error[:, None, None] * to_residuals, axis=0)
-    whitener = system.in_columns(spectrum.right) / values[None]
-    size = chunk_rows(max(problem.width, outputs * len(alphas)), least=512)
-
-    def term(pairs: Any, weights: Array) -> _Sums:
-        matrix, targets = _centred_chunk(problem, pairs, weights, system.means)
-        left = jnp.where(spectrum.values[None] > 0, matmul(matrix, whitener), 0)
-        shares, gap_error = jnp.split(
-            matmul(left**2, jnp.hstack([to_gaps, to_gap_error])), 2, axis=1
-        )
-        gaps = (1 - intercept * weights / system.total)[:, None] * base[None] + shares
-        residuals = matmul(left, to_residuals.reshape(rank, -1)).reshape(len(left), outputs, -1)
-        residuals += (targets / length[None])[..., None] * base[None, None]
-        # A row that outweighs the others holds more than its share of the rounding.
-        row_size = matmul(left**2, jnp.square(spectrum.values / norm(values)))
-        row_size = jnp.sqrt(1 + 4 * rank * row_size)[:, None]
-        exposure = row_size * jnp.sqrt(jnp.abs(1 - base[None] * gaps))
-        gap_error = row_size * jnp.sqrt(gap_error) + 4 * eps * base[None]
-        return _leave_out(
-            weights, residuals, exposure[:, None] * residual_error[None], gaps, gap_error
-        )
-
-    return problem.sum(term, size).finish(length)
-
-
-def _one_by_one(
-    intercept: bool, problem: Problem, alphas: Array, spectrum: Spectrum, one: Array
-) -> Array:
-    """The same errors by a formula that stays true, and well conditioned, as the problem moves."""
-    system = spectrum.system
-
-    @jax.checkpoint
-    def error(alpha: Array) -> Array:
-        fixed = lax.stop_gradient(alpha)
-        interpolates = _interpolates(spectrum, fixed)
-        gains = jnp.where(interpolates & ~spectrum.resolved, 0, spectrum.gains(fixed))
-        whitener = system.in_columns(spectrum.right) * gains[None]
-        length, held = system.scale[system.units :], _held_back(spectrum, fixed)
-        return _textbook(
-            intercept, problem, alpha, whitener, system.means, length, interpolates, held
-        )
-
-    return one * lax.map(error, alphas)
+    projection = problem.sum(project, chunk_rows(problem.width, least=256))
+    column_sizes = jnp.hypot(solution.inverse.scale, jnp.sqrt(solution.total) * solution.means[0])
+    rounding = epsilon(projection) * norm(column_sizes[:, None] * directions.whitener, axis=0)
+    ones = jnp.ones_like(rounding)
+    errors, accurate = _leave_out(
+        problem,
+        intercept,
+        directions,
+        sizes=0 * ones,
+        entry_error=2 * rounding / jnp.sqrt(ones.cumsum()),
+        add_up=running_sums,
+        shares=(ones, -ones[:, None, None], -projection[..., None]),
+        from_rows=True,
+    )
+    # Pinning a null space mixes the columns, after which no block is the factor of a prefix.
+    regular = nullity(solution.inverse) == 0
+    return errors, accurate & regular & (lax.cummax(rounding) < _MOST_ROUNDING)
 
 
 def of_solution(
     problem: Problem, diagonal: Array, solution: Solution, intercept: bool
 ) -> tuple[Array, Array]:
-    """The error of one solution with any `diagonal` penalty, and whether it is accurate."""
+    """The error for any `diagonal` penalty, with its derivatives, and whether it is accurate."""
     fixed, solution = lax.stop_gradient((problem, solution))
     errors, accurate = over_prefixes(fixed, solution, intercept)
     formula = functools.partial(_textbook, intercept)
     # The model is not taken to interpolate, so nothing is held back.
-    constants = (
-        solution.inverse.root().T,
-        solution.means,
-        solution.length,
-        False,
-        0 * solution.inverse.scale,
-    )
+    constants = _directions_of(solution), False, 0 * diagonal
     return derived_as(formula, errors[-1], (problem, diagonal), constants), accurate[-1]
+
+
+def _directions_of(solution: Solution) -> _Directions:
+    return _Directions(solution.inverse.root().T, solution.means, solution.length)
+
+
+def _held_back(spectrum: Spectrum, alpha: Array) -> tuple[Array, Array]:
+    """Whether the model interpolates, and the share that the penalty holds back in each direction.
+
+    That is `alpha / (values² + alpha)`, up to a factor that stays finite without a penalty.
+    """
+    resolved, values = spectrum.resolved, spectrum.values
+    # It takes as many directions as the rows allow, each well resolved or above the penalty.
+    sharp = (spectrum.rounding < values * tolerance(values.dtype) / 10).all(where=resolved)
+    sharp |= (jnp.sqrt(alpha) < values).all(where=resolved)
+    gains = jnp.where(resolved, spectrum.gains(alpha), 0)
+    interpolates = (resolved.sum() == spectrum.largest_rank) & sharp
+    return interpolates, jnp.square(gains / nonzero(gains.max()))
+
+
+def _leave_out(
+    problem: Problem,
+    intercept: bool,
+    directions: _Directions,
+    sizes: Array,
+    entry_error: Array,
+    add_up: Callable[[Array, Array], Array],
+    shares: tuple[Array, Array, Array],
+    from_rows: bool = False,
+) -> tuple[Array, Array]:
+    """The errors of several models in one pass, and whether each is right to ten tolerances.
+
+    Args:
+        problem: the rows.
+        intercept: whether the models have a constant.
+        directions: the coordinates that the models share.
+        sizes: the length of the matrix along each direction, or zeros if it is not known.
+        entry_error: the rounding error of one whitened entry, in each direction.
+        add_up: from `(rows, directions)` entries and the shares below, each model's sum over the
+            directions, as `(rows, outputs or 1, models)`.
+        shares: `base`, which for each model is 1 if its gaps start from one and its residuals
+            from the targets, and 0 if both start from zero. Then what each direction adds to a
+            gap for each squared entry, and to a residual for each entry.
+        from_rows: whether those last shares were summed from whitened rows. They then hold the
+            rows' rounding, even along directions that the targets do not reach.
+    """
+    base, to_gaps, to_residuals = shares
+    base, total = base[None, None], problem.weights.sum()
+    residual_error = jnp.sqrt(add_up(entry_error[None] ** 2, to_residuals**2))
+
+    def term(pairs: Any, weights: Array) -> list[Array]:
+        white, targets = directions.of_rows(problem, pairs, jnp.sqrt(weights))
+        weights = weights[:, None, None]
+        gaps = base * (1 - intercept * weights / total) + add_up(white**2, to_gaps)
+        residuals = base * targets[..., None] + add_up(white, to_residuals)
+        # A row that outweighs the others holds more than its share of the rounding.
+        row_size = matmul(white**2, jnp.square(sizes / nonzero(norm(sizes))))[:, None, None]
+        row_size = jnp.sqrt(1 + 4 * len(sizes) * row_size)
+        gap_error = 2 * jnp.sqrt(add_up(jnp.square(white * entry_error[None]), to_gaps**2))
+        gap_error = row_size * gap_error + 4 * epsilon(gaps) * base
+        error = row_size * jnp.sqrt(abs(1 - base * gaps)) * residual_error + from_rows * gap_error
+
+        factors = jnp.where(weights > 0, 1 / jnp.maximum(gaps, gap_error), 0)
+        squares = jnp.square(residuals * factors)
+        variance = (error * factors) ** 2 + squares * (gap_error * factors) ** 2
+        lost = (weights > 0) & ~(gaps > 2 * gap_error)
+        return [part.sum(axis=0) for part in (squares, squares * variance, variance, lost)]
+
+    size = chunk_rows(max(problem.width, len(directions.length) * base.size), least=512)
+    squares, cross, variance, lost = problem.sum(term, size)
+    limit = tolerance(squares.dtype)
+    excess = directions.mean(2 * jnp.sqrt(cross) + variance - 10 * limit * squares - limit**2)
+    errors = directions.mean(squares)
+    return errors, (excess <= 0) & (lost[0] == 0) & jnp.isfinite(errors)
+
+
+# What follows gives the derivatives, and runs only when one is asked for.
+
+
+def _one_by_one(
+    intercept: bool,
+    problem: Problem,
+    alphas: Array,
+    spectrum: Spectrum,
+    directions: _Directions,
+    one: Array,
+) -> Array:
+    """The errors of `over_penalties`, each in coordinates that suit its own penalty."""
+
+    @jax.checkpoint
+    def error(alpha: Array) -> Array:
+        fixed = lax.stop_gradient(alpha)
+        interpolates, held = _held_back(spectrum, fixed)
+        gains = jnp.where(interpolates & ~spectrum.resolved, 0, spectrum.gains(fixed))
+        own = directions._replace(whitener=spectrum.system.in_columns(spectrum.right) * gains[None])
+        return _textbook(intercept, problem, alpha, own, interpolates, held)
+
+    return one * lax.map(error, alphas)
 
 
 def _textbook(
     intercept: bool,
     problem: Problem,
     diagonal: Array,
-    whitener: Array,
-    means: tuple[Array, Array],
-    length: Array,
+    directions: _Directions,
     interpolates: Array,
     held: Array,
 ) -> Array:
-    """The textbook formula, in fixed coordinates `Z` that make the system nearly the identity.
+    """One error by the textbook's formula, which stays true as the problem moves.
 
-    With `G = ZᵀZ` and the penalty `P`, one less the hat matrix is `I − Z (G + P)⁻¹ Zᵀ`. Where the
-    model `interpolates`, that is `Z G⁻¹ P (G + P)⁻¹ Zᵀ`, and `held` is `P`'s diagonal up to a
+    In the fixed `directions` the matrix is `Z`, and the system is nearly the identity. With
+    `G = ZᵀWZ` and the penalty `P`, one less the hat matrix is `I − Z (G + P)⁻¹ ZᵀW`. Where the
+    model `interpolates`, that is `Z G⁻¹ P (G + P)⁻¹ ZᵀW`, and `held` is `P`'s diagonal up to a
     factor, which cancels.
     """
-    total = problem.weights.sum()
-    constant = intercept * lax.rsqrt(lax.stop_gradient(total))
-    size = chunk_rows(problem.width, least=512)
+    total, whitener = problem.weights.sum(), directions.whitener
+    fixed_total, size = lax.stop_gradient(total), chunk_rows(problem.width, least=512)
 
-    def white(pairs: Any) -> tuple[Array, Array]:
-        matrix, targets = problem.centred(pairs, means)
-        columns = jnp.hstack(
-            [jnp.full((targets.shape[1], 1), constant), matmul(matrix.T, whitener)]
-        )
-        return columns, targets.T / length.max()
+    def with_constant(pairs: Any, weights: Array) -> tuple[Array, Array]:
+        # The weights are applied later, since a square root has no derivative at zero.
+        white, targets = directions.of_rows(problem, pairs, jnp.ones_like(weights))
+        constant = intercept * lax.rsqrt(fixed_total)
+        return jnp.pad(white, ((0, 0), (1, 0)), constant_values=constant), targets
 
     def moments(pairs: Any, weights: Array) -> list[Array]:
-        columns, targets = white(pairs)
+        columns, targets = with_constant(pairs, weights)
         return [matmul(columns.T, weights[:, None] * part) for part in (columns, targets)]
 
     gram, projection = problem.sum(moments, size)
-    # A coordinate that is not in use gets a one on the diagonal, which changes nothing else.
-    gram += jnp.diag(~jnp.append(intercept, whitener.any(axis=0))).astype(gram.dtype)
+    # A direction that is not in use gets a one on the diagonal, which changes nothing else.
+    gram += jnp.diag(~jnp.append(intercept, whitener.any(axis=0)))
     penalty = jnp.pad(matmul(whitener.T * diagonal.reshape(1, -1), whitener), (1, 0))
     eye = identity(gram)
-    inverse = _solve(gram + penalty, eye)
+    inverse = solve(gram + penalty, eye, assume_a="pos")
     held_back = jnp.pad(held, (1, 0))[:, None] * inverse
-    mix = _solve(*select(interpolates, (gram, held_back), (eye, -inverse)))
-    coef, base = matmul(mix, projection), jnp.where(interpolates, 0, 1)
+    base, *system = select(interpolates, (0, gram, held_back), (1, eye, -inverse))
+    mix = solve(*system, assume_a="pos")
 
     def squares(pairs: Any, weights: Array) -> Array:
-        columns, targets = white(pairs)
-        gaps = base + (matmul(weights[:, None] * columns, mix) * columns).sum(axis=1)
-        errors = (base * targets + matmul(columns, coef)) / nonzero(gaps)[:, None]
+        columns, targets = with_constant(pairs, weights)
+        mixed = matmul(columns, mix)
+        gaps = base + weights * (mixed * columns).sum(axis=1)
+        errors = (base * targets + matmul(mixed, projection)) / nonzero(gaps)[:, None]
         return (weights[:, None] * errors * errors).sum(axis=0)
 
-    mean = problem.sum(squares, size).mean()
-    return mean * (lax.stop_gradient(total) / total)
-
-
-def _solve(matrix: Array, side: Array) -> Array:
-    return cho_solve((jnp.linalg.cholesky(matrix), True), side)
-
-
-def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tuple[Array, Array]:
-    """The leave-one-out error of each prefix of the columns, and whether it is accurate.
-
-    A triangular factor's leading block is the factor of those columns alone, so leverages and
-    fitted values are running sums over the whitened columns.
-    """
-    inverse, length = solution.inverse, solution.length
-    units, eps = problem.units, epsilon(length)
-    size = chunk_rows(problem.width * len(length), least=256)
-
-    def whitened(pairs: Any, weights: Array) -> tuple[Array, Array]:
-        matrix, targets = _centred_chunk(problem, pairs, weights, solution.means)
-        return inverse.whiten(matrix.T).T, targets / length[None]
-
-    # The full fit's coefficients would carry the rounding of late columns into early prefixes.
-    def project(pairs: Any, weights: Array) -> Array:
-        white, targets = whitened(pairs, weights)
-        return matmul(targets.T, white)
-
-    projection = problem.sum(project, size)
-    column_sizes = jnp.hypot(inverse.scale, jnp.sqrt(solution.total) * solution.means[0])
-    rounding = eps * norm(inverse.whiten(jnp.diag(column_sizes)), axis=1)
-    entry_error = rounding / jnp.sqrt(jnp.arange(1, units + 1, dtype=length.dtype))
-    residual_error = jnp.sqrt(jnp.cumsum(jnp.square(entry_error[None] * projection), axis=1))
-
-    def term(pairs: Any, weights: Array) -> _Sums:
-        white, targets = whitened(pairs, weights)
-        leverages = (intercept * weights / solution.total)[:, None] + jnp.cumsum(white**2, axis=1)
-        residuals = targets[..., None] - jnp.cumsum(white[:, None] * projection[None], axis=2)
-        gap_error = (
-            4 * jnp.sqrt(jnp.cumsum(jnp.square(white * entry_error[None]), axis=1)) + 4 * eps
-        )
-        error = jnp.sqrt(leverages)[:, None] * residual_error[None] + gap_error[:, None]
-        return _leave_out(weights, residuals, error, 1 - leverages, gap_error)
-
-    errors, accurate = problem.sum(term, size).finish(length)
-    # Pinning a null space mixes the columns, after which no block is the factor of a prefix.
-    regular = nullity(inverse) == 0
-    return errors, accurate & regular & (lax.cummax(rounding) < 0.05)
+    return directions.mean(problem.sum(squares, size)) * (fixed_total / total)

@@ -27,6 +27,7 @@ from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
 
 # A column adds nothing new if the chosen ones leave less of its length than this many epsilons.
+# It is a round figure, well above the rounding that a projection leaves.
 _DEPENDENT = 100
 # The factor is units × units even where the rows are few.
 _check = functools.partial(check_fit, per_output=False, square=True)
@@ -135,85 +136,83 @@ def prune(
     """
     data = as_data(x, y, weights, classes)
     basis, penalty = _check(basis, data, alpha, penalty_weights, max_bytes)
-    found = [i for i, part in enumerate(parts_of(basis)) if part.separable]
-    if len(found) != 1:
-        raise TypeError(
-            f"the basis has {len(found)} parts whose units can be dropped; expected one, from "
-            "basis.random, basis.neurons, or basis.radial without normalize."
-        )
-    if checks.size("units", units) > (most := count_units(parts_of(basis)[found[0]], data.x)):
-        raise ValueError(f"units is {units}; expected at most the {most} that the basis has.")
-    intercept = checks.flag("intercept", intercept)
-    smaller, kept = _prune(basis, data.padded(), penalty, found[0], int(units), intercept)
-    return fit_readout(smaller, data, penalty.alpha, intercept=intercept, penalty_weights=kept)
+    units, intercept = checks.size("units", units), checks.flag("intercept", intercept)
+    smaller, factors = _prune(basis, data.padded(), penalty, units, intercept)
+    return fit_readout(smaller, data, penalty.alpha, intercept=intercept, penalty_weights=factors)
 
 
 @compiled("intercept")
 def _score_prefixes(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> PrefixInfo:
     rows, problem, penalty = set_up(basis, data, penalty)
-    problem, penalty = lax.stop_gradient(inputs := (problem, penalty))
-    solution = solve_summary(
-        triangular_summary(problem, intercept), rows.targets.shape[1], penalty, intercept
-    )
-    score, accurate = over_prefixes(problem, solution, intercept)
-    loo = in_target_units(score, solution)
+    fixed, outputs = lax.stop_gradient(problem), rows.targets.shape[1]
+    summary = triangular_summary(fixed, intercept)
+    solution = solve_summary(summary, outputs, lax.stop_gradient(penalty), intercept)
+    score, accurate = over_prefixes(fixed, solution, intercept)
+    loo = in_target_units(score, solution.length.max() / solution.total**0.5)
     valid = rows.valid & valid_penalty(penalty)
     status = first_failure(
         (valid, Status.BAD_INPUT),
         (solution.finite, Status.NOT_FINITE),
         (accurate & jnp.isfinite(loo), Status.INACCURATE),
     )
-    return PrefixInfo(
-        status, solution.alpha, *no_derivative(nan_unless(valid, (loo, score)), inputs)
-    )
+    errors = no_derivative(nan_unless(valid, (loo, score)), (problem, penalty))
+    return PrefixInfo(status, solution.alpha, *errors)
 
 
-@compiled("index", "units", "intercept")
+@compiled("units", "intercept")
 def _prune(
-    basis: Basis, data: Data, penalty: Penalty, index: int, units: int, intercept: bool
+    basis: Basis, data: Data, penalty: Penalty, units: int, intercept: bool
 ) -> tuple[Basis, Array | None]:
     """The smaller basis, and its units' penalty weights."""
     parts = list(parts_of(basis))
-    problem, fixed = lax.stop_gradient(set_up(basis, data, penalty)[1:])
-    summary, outputs, alpha = (
-        triangular_summary(problem, intercept),
-        problem.targets.shape[1],
-        fixed.alpha,
-    )
-    if alpha is None:
+    separable = [part.separable for part in parts]
+    if sum(separable) != 1:
+        raise TypeError(
+            f"the basis has {sum(separable)} parts whose units can be dropped; expected one, from "
+            "basis.random, basis.neurons, or basis.radial without normalize."
+        )
+    index, sizes = separable.index(True), [count_units(part, data.x) for part in parts]
+    if units > sizes[index]:
+        raise ValueError(
+            f"units is {units}; expected at most the {sizes[index]} that the basis has."
+        )
+
+    _, problem, fixed = lax.stop_gradient(set_up(basis, data, penalty))
+    summary, outputs = triangular_summary(problem, intercept), problem.targets.shape[1]
+    if (alpha := fixed.alpha) is None:
         alpha = solve_summary(summary, outputs, fixed, intercept).alpha
-    sizes = [count_units(part, data.x) for part in parts]
-    forced = np.repeat(np.arange(len(parts)) != index, sizes)
-    system = prepare(summary, outputs, intercept)
     diagonal = alpha if fixed.weights is None else alpha * fixed.weights
-    order = _select_forward(system, diagonal, int(forced.sum()) + units, jnp.asarray(forced))
-    parts[index] = parts[index].take(order[-units:] - sum(sizes[:index]))
-    before, after = np.split(np.flatnonzero(forced), [sum(sizes[:index])])
-    kept = jnp.concatenate([before, order[-units:], after])
+    # The columns of the other parts are picked first.
+    forced, start = ~np.repeat(separable, sizes), sum(sizes[:index])
+    system = prepare(summary, outputs, intercept)
+    picked = _select_forward(system, diagonal, forced.sum() + units, forced)[-units:]
+    parts[index] = parts[index].take(picked - start)
+    kept = jnp.insert(np.flatnonzero(forced), start, picked)
     smaller = Concat(tuple(parts)) if isinstance(basis, Concat) else parts[0]
     return smaller, None if penalty.weights is None else penalty.weights[kept]
 
 
-def _select_forward(system: System, diagonal: Array, count: int, forced: Array) -> Array:
+def _select_forward(system: System, diagonal: Array, count: int, forced: np.ndarray) -> Array:
     """`count` columns, each of which lowers the ridge objective most, given those before it.
 
     This is regularised orthogonal least squares (Chen, Chng and Alkadhimi, 1996). Columns marked
     as `forced` come first. Every output counts alike, whatever its units.
     """
-    units = system.units
     roots = jnp.sqrt(diagonal) / system.unit_scale
-    penalty = roots[:, None] * jnp.eye(units, len(system.scale), dtype=roots.dtype)
-    floor = _DEPENDENT * epsilon(system.size) * system.size
+    penalty = roots[:, None] * jnp.eye(len(roots), len(system.scale), dtype=roots.dtype)
+    floor = _DEPENDENT * epsilon(roots) * system.size
 
     def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        rows, taken = state
-        lengths = norm(rows[:, :units], axis=0)
-        factors = jnp.where(lengths > floor, 1 / nonzero(lengths), 0)
-        gains = factors * norm(matmul(rows[:, units:].T, rows[:, :units]), axis=0)
-        best = jnp.where(taken, -1, jnp.where(forced, jnp.inf, gains)).argmax()
+        # `rows` holds what the picked columns leave of the others, and of the targets.
+        rows, priority = state
+        matrix, targets = jnp.split(rows, [system.units], axis=1)
+        lengths = norm(matrix, axis=0)
+        factors = (lengths > floor) / nonzero(lengths)
+        gains = factors * norm(matmul(targets.T, matrix), axis=0)
+        best = (priority + jnp.nan_to_num(gains)).argmax()
         direction = factors[best] * rows[:, best]
-        rows = rows - jnp.outer(direction, matmul(direction, rows))
-        return (rows, taken.at[best].set(True)), best
+        rows -= jnp.outer(direction, matmul(direction, rows))
+        return (rows, priority.at[best].set(-jnp.inf)), best
 
-    start = jnp.concatenate([system.rows, penalty]), jnp.zeros(units, bool)
+    start = jnp.vstack([system.rows, penalty]), jnp.where(forced, jnp.inf, 0)
     return lax.scan(step, start, length=count)[1]

@@ -1,6 +1,5 @@
 """The models and leave-one-out errors of many penalties, from one factorisation."""
 
-import functools
 from typing import Any
 
 import jax
@@ -119,9 +118,8 @@ def check_alphas(alphas: Any) -> Any:
     return alphas
 
 
-def in_target_units(score: Array, solution: Solution) -> Array:
-    """The mean squared error of a score relative to the largest target's variance."""
-    deviation = solution.length.max() / jnp.sqrt(solution.total)
+def in_target_units(score: Array, deviation: Array) -> Array:
+    """The mean squared error of a score, which is relative to the square of `deviation`."""
     # The barrier keeps the compiler from squaring the deviation first, which could overflow.
     return deviation * lax.optimization_barrier(deviation * score)
 
@@ -132,8 +130,9 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
     alphas, factors = penalty[:2]
 
     def candidate(solution: Solution, score: Array, accurate: Array) -> tuple[Model, PathInfo]:
-        penalty, loo = Penalty(solution.alpha, factors), in_target_units(score, solution)
-        model, info = as_model(basis, solution, penalty, rows.valid, rows, data)
+        own = Penalty(solution.alpha, factors)
+        model, info = as_model(basis, solution, own, rows.valid, rows, data)
+        loo = in_target_units(score, solution.length.max() / solution.total**0.5)
         accurate &= jnp.isfinite(loo)
         status = combine(info.status, first_failure((accurate, Status.INACCURATE)))
         loo, score = nan_unless(status != Status.BAD_INPUT.value, (loo, score))
@@ -143,11 +142,14 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
         solution = solve(problem, Penalty(alpha, factors), intercept, "triangular")
         return candidate(solution, *of_solution(problem, alpha * factors, solution, intercept))
 
+    def refit(problem: Problem, alpha: Array) -> tuple[Array, ...]:
+        """The parts of a solution that carry derivatives, from a solve of their own."""
+        return solve(problem, Penalty(alpha), intercept)[:4]
+
     def by_spectrum(alpha: Array, *leave_one_out: Array) -> tuple[Model, PathInfo]:
         solution = spectrum.solve(lax.stop_gradient(alpha))
-        formula = functools.partial(_readout, intercept)
-        moving = derived_as(formula, solution[:4], (problem, alpha), ())
-        return candidate(Solution._make((*moving, alpha, *solution[5:])), *leave_one_out)
+        moving = derived_as(refit, solution[:4], (problem, alpha), ())
+        return candidate(Solution(*moving, alpha, *solution[5:]), *leave_one_out)  # type: ignore[call-arg, arg-type]
 
     if factors is not None:
         # No one set of directions makes every such penalty diagonal, if some weight is zero.
@@ -155,8 +157,3 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
     summary = triangular_summary(lax.stop_gradient(problem), intercept, penalty)
     spectrum = decompose(summary, rows.targets.shape[1], intercept)
     return jax.vmap(by_spectrum)(alphas, *over_penalties(problem, alphas, spectrum, intercept))
-
-
-def _readout(intercept: bool, problem: Problem, alpha: Array) -> tuple[Array, ...]:
-    """The parts of a solution that carry derivatives, from a solve of their own."""
-    return solve(problem, Penalty(alpha), intercept)[:4]
