@@ -1,88 +1,73 @@
-"""Probabilities for a classifier that was fitted by least squares."""
-
-from typing import Any
+"""Probabilities for a classifier whose scores were not fitted as such."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxelm.linalg.products import epsilon, nonzero
-from jaxelm.runtime.stages import compiled
+from jaxelm.runtime.stages import compiled, repeat
 
-# Newton's method finds the sharpness, `1 / T`, in at most this many steps. Each at most doubles or
-# halves it, so they can cross its whole range twice.
+# The range of the *sharpness*, which is one over the temperature. These are round figures, between
+# which scores of 0 and 1 give anything from equal shares to certainty.
+_FLATTEST, _SHARPEST = 1e-2, 1e4
+# Each Newton step at most doubles or halves the sharpness, so this many can cross its range twice.
 _MOST_STEPS = 40
 # A class of no weight gets a logit this far below zero, where its probability is about 1e-13.
 _ABSENT = 30
-# The range of the sharpness.
-_FLATTEST, _SHARPEST = 1e-2, 1e4
 
 
 @compiled()
-def calibrate(readout: tuple[Array, Array], *arguments: Any) -> tuple[Array, Array]:
-    """The `temperature`, and an intercept that gives no probability to a class of no weight."""
-    # Targets that are all zero are fitted exactly.
-    present = (readout[0] != 0).any(axis=0) | (readout[1] != 0)
-    present |= ~present.any()
-    scale = temperature(*arguments, present=present)
-    return scale, jnp.where(present, readout[1], -_ABSENT * jnp.maximum(scale, 1))
-
-
-@compiled()
-def temperature(
+def calibrate(
+    readout: tuple[Array, Array],
     scores: Array,
     targets: Array,
     weights: Array,
     freedom: Array | None,
     count: Array,
-    present: Array | None = None,
-) -> Array:
-    """The `T` for which `softmax(scores / T)` has the least log loss on rows not yet seen.
+) -> tuple[Array, Array]:
+    """Finds the temperature `T` for which `softmax(scores / T)` has the least log loss on new rows.
 
     The training scores flatter the model, so each residual is first enlarged as leaving its row
-    out would enlarge it at the mean leverage. The labels are smoothed by one observation in
-    `count` (Platt, 1999), which keeps `T` above zero when no row is misclassified.
+    out would enlarge it at the mean leverage. Each class gets one more observation (Platt, 1999),
+    which keeps `T` above zero when no row is misclassified.
 
     Args:
+        readout: the model's `coef` and `intercept`.
         scores: `(rows, classes)` outputs on the training rows, or on a sample of them.
         targets: their 0/1 targets.
         weights: their weights.
         freedom: the fit's effective number of coefficients; `None` enlarges nothing.
         count: the number of observations.
-        present: the classes that take part; `None` for all.
+
+    Returns:
+        `T`, and an intercept that gives no probability to a class of no weight.
     """
-    counted = (jnp.ones(scores.shape[1], bool) if present is None else present)[None]
-    classes = counted.sum(dtype=scores.dtype)
+    # The targets of an absent class are all zero, and so is its readout.
+    present = jnp.vstack(readout).any(axis=0)
+    present |= ~present.any()
     # Rounded, because the freedom has no derivative.
     leverage = 0 if freedom is None else (1 + freedom.mean().round()) / count
     held_out = targets + (scores - targets) / jnp.maximum(1 - leverage, 1e-2)
     held_out = jnp.where(weights[:, None] > 0, held_out, 0)
-    shares, smoothing = weights / weights.sum(), classes / (count + classes)
-    wanted = (shares[:, None] * held_out * ((1 - smoothing) * targets + smoothing / classes)).sum()
+    smoothed = (count * targets + 1) / (count + present.sum())
 
-    def slope(sharpness: Array) -> Array:
-        expected = (jax.nn.softmax(sharpness * held_out, axis=1, where=counted) * held_out).sum(
-            axis=1
-        )
-        return (shares * expected).sum() - wanted
+    def slope_of_loss(sharpness: Array) -> Array:
+        errors = jax.nn.softmax(sharpness * held_out, where=present[None]) - smoothed
+        return jnp.average((errors * held_out).sum(axis=1), weights=weights)
 
-    def slope_and_curvature(sharpness: Array) -> tuple[Array, Array]:
-        value, curvature = jax.jvp(slope, (sharpness,), (jnp.ones_like(sharpness),))
-        return value, lax.stop_gradient(nonzero(jnp.maximum(curvature, 0)))
+    def newton_step(sharpness: Array) -> Array:
+        slope, curvature = jax.value_and_grad(slope_of_loss)(sharpness)
+        proposal = sharpness - slope / lax.stop_gradient(nonzero(curvature.clip(0)))
+        return proposal.clip(sharpness / 2, sharpness * 2).clip(_FLATTEST, _SHARPEST)
 
-    def advance(state: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
-        steps, now, _ = state
-        value, curvature = lax.stop_gradient(slope_and_curvature(now))
-        proposal = jnp.clip(now - value / curvature, now / 2, now * 2)
-        return steps + 1, jnp.clip(proposal, _FLATTEST, _SHARPEST), now
+    def advance(last_two: tuple[Array, Array]) -> tuple[Array, Array]:
+        return last_two[1], lax.stop_gradient(newton_step(last_two[1]))
 
-    def moving(state: tuple[int, Array, Array]) -> Array:
-        steps, now, before = state
-        return (steps < _MOST_STEPS) & (jnp.abs(now - before) > settled * now)
+    def is_moving(last_two: tuple[Array, Array]) -> Array:
+        return abs(last_two[0] / last_two[1] - 1) > epsilon(scores) ** 0.5
 
-    settled, start = epsilon(scores) ** 0.5, jnp.asarray(4, scores.dtype)
-    _, sharpness, _ = lax.while_loop(moving, advance, (0, start, 0 * start))
-    # A last Newton step of length zero carries the implicit derivative.
-    inside = (sharpness > _FLATTEST) & (sharpness < _SHARPEST)
-    value, curvature = slope_and_curvature(sharpness)
-    return 1 / (sharpness - jnp.where(inside, value - lax.stop_gradient(value), 0) / curvature)
+    start = jnp.asarray(4, scores.dtype)
+    _, sharpness = repeat(advance, (0 * start, start), is_moving, _MOST_STEPS)
+    # One more step hardly moves it, and carries the implicit derivative.
+    temperature = 1 / newton_step(sharpness)
+    return temperature, jnp.where(present, readout[1], -_ABSENT * temperature.clip(1))

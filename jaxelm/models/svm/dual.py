@@ -4,7 +4,6 @@
 the signed dual coefficients, called *votes* here. The *slopes* are the gradient, `s − K v`.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,110 +16,118 @@ from jaxelm.linalg.saddle import solve_saddle
 from jaxelm.runtime.stages import compiled, repeat
 
 # The slopes are updated step by step, so they drift. The solver must therefore converge this many
-# times, each from slopes that are computed afresh.
+# times, each from slopes that are computed afresh. It is a round figure, not tuned.
 _ROUNDS = 3
-# One compiled call takes at most this many steps times rows, so that Ctrl-C is soon heard.
+# One compiled call takes about this many steps times rows, a fraction of a second's work, so that
+# Ctrl-C is soon heard.
 _WORK_PER_CALL = 2**26
 # A row's span is measured against this many of the support vectors on the margin. On five problems
 # of 300 rows, over a grid of gamma and c, 32 gave nearly the test log loss of using them all.
 _NEIGHBOURS = 32
 # This is added to their kernel matrix, which is singular in float32 if they lie close together.
-# Rows whose kernel value is this close to 1 count as copies of each other.
+# Rows whose kernel value is this close to 1 count as copies. It is about 100 float32 roundings.
 _JITTER = 1e-5
 
 
-class _State(NamedTuple):
-    """The solver between two compiled calls."""
+class Dual(NamedTuple):
+    """The problem, and when to stop: at a gap within `tolerance`, or after so many `steps`."""
 
-    votes: Any
-    steps_taken: Any
-    rounds_left: Any
+    kernel: Array
+    signs: Array
+    c: Array
+    tolerance: Array
+    steps: Array
+
+    def movable_slopes(self, votes: Array, slopes: Array) -> tuple[Array, Array]:
+        """The slopes of the votes that can rise, else −∞, and of those that can fall, else ∞."""
+        low, high = self.bounds
+        return jnp.where(votes < high, slopes, -jnp.inf), jnp.where(votes > low, slopes, jnp.inf)
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        """The least and the greatest vote of each row."""
+        limits = self.c * self.signs
+        return limits.clip(max=0), limits.clip(min=0)
 
 
 @jax.custom_jvp
-def solve_dual(
-    kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array
-) -> tuple[Array, Array]:
+def solve_dual(dual: Dual) -> tuple[Array, Array]:
     """The votes, and how many steps they took.
 
     This is sequential minimal optimisation with the second-order choice of pairs of Fan, Chen
     and Lin (2005): each step moves vote from one row to another.
     """
-    take_steps = functools.partial(_take_steps, kernel, signs, c, tolerance, steps)
-    start = _State(np.zeros(signs.shape, signs.dtype), np.int32(0), np.int32(_ROUNDS))
-    return repeat(take_steps, take_steps(start), lambda state: state.rounds_left > 0, 2**31 - 1)[:2]
+    # The state between two compiled calls: the votes, the steps taken, and the rounds left.
+    start = np.zeros(dual.c.shape, dual.c.dtype), np.int32(0), np.int32(_ROUNDS)
+    end = repeat(lambda state: _take_steps(dual, *state), start, lambda state: state[2] > 0, 2**30)
+    return end[:2]
 
 
 @compiled()
-def _take_steps(
-    kernel: Array, signs: Array, c: Array, tolerance: Array, steps: Array, last: _State
-) -> _State:
+def _take_steps(dual: Dual, votes: Array, taken: Array, rounds_left: Array) -> Any:
     """Steps from exact slopes, until they converge or this call's share of the work is done."""
-    votes, taken, rounds = last
-    low, high = _bounds(signs, c)
-    end = taken + jnp.minimum(steps - taken, max(_WORK_PER_CALL // len(votes), 1)).astype(
-        taken.dtype
-    )
-    eps = epsilon(kernel)
+    kernel, signs, _, tolerance, steps = dual
+    low, high = dual.bounds
+    end = taken + jnp.minimum(steps - taken, _WORK_PER_CALL // len(votes))
 
-    def not_converged(state: tuple[Array, ...]) -> Array:
+    def not_converged(state: Any) -> Array:
         votes, slopes, taken = state
-        most, least = _extremes(votes, slopes, low, high)
-        return (most - least > tolerance) & (taken < end) & (rounds > 0)
+        rising, falling = dual.movable_slopes(votes, slopes)
+        return (rising.max() - falling.min() > tolerance) & (taken < end)
 
     def step(state: Any) -> Any:
         votes, slopes, taken = state
         # Row `i` has the steepest slope among votes that can rise. Row `j` is the partner with
         # which the objective gains most.
-        i = _argmax(jnp.where(votes < high, slopes, -jnp.inf))
-        drops, curvatures = slopes[i] - slopes, jnp.maximum(2 - 2 * kernel[i], eps)
-        j = _argmax(jnp.where((votes > low) & (drops > 0), drops**2 / curvatures, -1))
-        pair = jnp.stack([i, j])
-        before, limits = votes[pair], jnp.stack([high[i], low[j]])
-        room = jnp.abs(limits - before)
-        move = jnp.minimum(drops[j] / curvatures[j], room.min())
-        after = jnp.where(move == room, limits, before + jnp.stack([move, -move]))
-        return votes.at[pair].set(after), slopes - move * (kernel[i] - kernel[j]), taken + 1
+        rising, falling = dual.movable_slopes(votes, slopes)
+        i = _argmax(rising)
+        drops, curvatures = (slopes[i] - falling).clip(0), (2 - 2 * kernel[i]).clip(epsilon(kernel))
+        j = _argmax(drops**2 / curvatures)
+        room = jnp.minimum(high[i] - votes[i], votes[j] - low[j])
+        move = jnp.minimum(drops[j] / curvatures[j], room)
+        votes = votes.at[i].add(move).at[j].add(-move)
+        return votes, slopes - move * (kernel[i] - kernel[j]), taken + 1
 
     votes, _, taken = lax.while_loop(
         not_converged, step, (votes, signs - matmul(kernel, votes), taken)
     )
     round_ended = (taken < end) | (taken >= steps)
-    return _State(votes, taken, jnp.maximum(rounds - round_ended, 0))
+    return votes, taken, rounds_left - round_ended
 
 
 @solve_dual.defjvp
-def _solve_dual_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+def _solve_dual_jvp(primals: tuple[Dual], tangents: tuple[Dual]) -> tuple[Any, Any]:
     """Votes at a bound move with it; the others keep their rows on the margin."""
-    (kernel, signs, c, _, _), (d_kernel, _, d_c, _, _) = primals, tangents
-    votes, taken = solve_dual(*primals)
-    free = _is_free(votes, c)
-    bound = jnp.where(free, 0, votes / nonzero(c)) * d_c
-    moved = matmul(d_kernel, votes) + matmul(kernel, bound)
+    (dual,), (moving,) = primals, tangents
+    votes, taken = solve_dual(dual)
+    free, ones = _is_free(votes, dual.c), jnp.ones_like(votes)
+    bound = jnp.where(free, 0, votes / nonzero(dual.c)) * moving.c
+    moved = matmul(moving.kernel, votes) + matmul(dual.kernel, bound)
     right = -moved[:, None], -bound.sum().reshape(1, 1)
-    ones = jnp.ones_like(signs)
-    change, _ = solve_saddle(kernel, 0 * ones, ones[:, None], free, right)[0]
+    change, _ = solve_saddle(dual.kernel, 0 * ones, ones[:, None], free, right)[0]
     return (votes, taken), (bound + change[:, 0], jnp.zeros_like(taken, jax.dtypes.float0))
 
 
-def margin_offset(kernel: Array, signs: Array, c: Array, votes: Array) -> tuple[Array, ...]:
+def margin_offset(dual: Dual, votes: Array) -> tuple[Array, ...]:
     """The intercept, the violation of the optimality conditions, and the rows' decision values."""
-    sums = matmul(kernel, votes)
-    slopes, free = signs - sums, _is_free(votes, c)
-    most, least = _extremes(votes, slopes, *_bounds(signs, c))
-    # With one class, one of the two is infinite.
-    most, least = jnp.where(jnp.isinf(most), least, most), jnp.where(jnp.isinf(least), most, least)
-    on_margin = jnp.where(free, slopes, 0).sum() / nonzero(free.sum(dtype=slopes.dtype))
-    offset = jnp.where(free.any(), on_margin, (most + least) / 2)
-    return offset, jnp.maximum(most - least, 0), sums + offset
+    sums = matmul(dual.kernel, votes)
+    slopes, free = dual.signs - sums, _is_free(votes, dual.c)
+    rising, falling = dual.movable_slopes(votes, slopes)
+    # The intercept is the mean slope on the margin. If no row is on it, any value between these
+    # two ends will do. With one class, one end is infinite.
+    ends = jnp.stack([rising.max(), falling.min()])
+    counted = jnp.append(free, jnp.isfinite(ends) & ~free.any())
+    offset = jnp.append(slopes, ends).mean(where=counted)
+    return offset, (ends[0] - ends[1]).clip(0), sums + offset
 
 
-def own_influence(kernel: Array, signs: Array, c: Array, votes: Array) -> Array:
+def own_influence(dual: Dual, votes: Array) -> Array:
     """About how much each row's decision value would fall if the row were left out of the fit.
 
     It is the row's vote times its *span*: its squared distance, in feature space, from the span of
     nearby rows on the margin (Vapnik and Chapelle, 2000).
     """
+    kernel, signs, c, *_ = dual
     # Copies of a row are left out together and count as one neighbour, as a weighted row does.
     copies = ((kernel > 1 - _JITTER) & (signs[:, None] == signs[None])).astype(kernel.dtype)
     votes, c = matmul(copies, votes), matmul(copies, c)
@@ -135,22 +142,11 @@ def own_influence(kernel: Array, signs: Array, c: Array, votes: Array) -> Array:
     return votes * jnp.clip(1 - (similarity * projection).sum(axis=1), 0, 1)
 
 
-def _bounds(signs: Array, c: Array) -> tuple[Array, Array]:
-    return jnp.minimum(c * signs, 0), jnp.maximum(c * signs, 0)
-
-
 def _is_free(votes: Array, c: Array) -> Array:
     """Which votes are strictly between their bounds. Their rows lie on the margin."""
     # Rounding can leave a vote just short of its bound, with its row off the margin.
     rounding = 8 * epsilon(votes) * jnp.abs(votes).max()
     return (jnp.abs(votes) > rounding) & (jnp.abs(votes) < c - rounding)
-
-
-def _extremes(votes: Array, slopes: Array, low: Array, high: Array) -> tuple[Array, Array]:
-    """The steepest slope of a vote that can rise, and the least of one that can fall."""
-    rising = jnp.where(votes < high, slopes, -jnp.inf)
-    falling = jnp.where(votes > low, slopes, jnp.inf)
-    return rising.max(), falling.min()
 
 
 def _argmax(values: Array) -> Array:

@@ -17,12 +17,13 @@ from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.model import Model, check_model
-from jaxelm.models.svm.dual import margin_offset, own_influence, solve_dual
-from jaxelm.readout.calibration import temperature
+from jaxelm.models.svm.dual import Dual, margin_offset, own_influence, solve_dual
+from jaxelm.readout.calibration import calibrate
 from jaxelm.runtime.stages import compiled, staged
 from jaxelm.table.naming import by_name
 
 # A gap of up to a hundredth of the margin is put down to rounding, whatever the tolerance.
+# It is a round figure, not tuned.
 _LARGEST_ROUNDING = 1e-2
 
 
@@ -129,44 +130,45 @@ def keep_support_vectors(model: Model) -> Model:
 
 
 @staged()
-def _fit_svm(data: Data, gamma: Any, c: Any, tolerance: Any, steps: Any) -> tuple[Model, SvmInfo]:
-    dual, basis, rows, valid = _build_dual(data, gamma, c, tolerance, steps)
-    return _build_model(dual, basis, rows, valid, *solve_dual(*dual))
+def _fit_svm(data: Data, *numbers: Any) -> tuple[Model, SvmInfo]:
+    dual, *rest = _build_dual(data, *numbers)
+    return _build_model(dual, *rest, *solve_dual(dual))
 
 
 @compiled()
 def _build_dual(data: Data, gamma: Array, c: Array, tolerance: Array, steps: Array) -> Any:
-    """The arguments of `solve_dual`, the basis, the rows, and whether the input is valid."""
+    """The dual problem, the basis, the rows, and whether the input is valid."""
     dtype = float_type(data.numbers)
     rows = data.rows(dtype)
     gamma, c, tolerance = cast((gamma, c, tolerance), dtype)
     valid = rows.valid & (c > 0) & (c < jnp.inf) & (tolerance > 0)
     rows = rows.tidied()
-    signs = 2 * rows.targets[:, 1] - 1
     basis = radial_at(rows.x, lax.rsqrt(2 * gamma))
     valid &= all_finite(basis)
-    dual = evaluate(basis, rows.x), signs, c * rows.weights, tolerance, jnp.where(valid, steps, 0)
+    signs = 2 * rows.targets[:, 1] - 1
+    # Bad input gets no steps, so that it cannot hold up a sweep.
+    dual = Dual(evaluate(basis, rows.x), signs, c * rows.weights, tolerance, valid * steps)
     return dual, basis, rows, valid
 
 
 @compiled()
 def _build_model(
-    dual: Any, basis: Any, rows: Rows, valid: Array, votes: Array, taken: Array
+    dual: Dual, basis: Any, rows: Rows, valid: Array, votes: Array, taken: Array
 ) -> Any:
     """The model that the solution of the dual stands for, and the report on it."""
-    kernel, signs, c, tolerance, steps = dual
-    offset, gap, decisions = margin_offset(kernel, signs, c, votes)
+    offset, gap, decisions = margin_offset(dual, votes)
+    within = gap <= dual.tolerance
     status = first_failure(
         (valid, Status.BAD_INPUT),
         (all_finite(decisions), Status.NOT_FINITE),
-        ((taken < steps) | (gap <= tolerance), Status.NOT_CONVERGED),
-        (gap <= jnp.maximum(tolerance, _LARGEST_ROUNDING), Status.INACCURATE),
+        (within | (taken < dual.steps), Status.NOT_CONVERGED),
+        (within | (gap <= _LARGEST_ROUNDING), Status.INACCURATE),
     )
     # The two classes' scores are minus and plus half the decision value.
     halves = jnp.array([-0.5, 0.5], votes.dtype)
+    readout = jnp.outer(votes, halves), offset * halves
     # Training rows flatter the model, so each is scored as if it had been left out.
-    scores = jnp.outer(decisions - own_influence(kernel, signs, c, votes), halves)
-    scale = temperature(scores, rows.targets, rows.weights, None, rows.observations)
-    readout = jnp.outer(votes, halves), offset * halves, scale
-    model = Model(basis, *nan_unless(valid, readout), classes=2)
+    scores = jnp.outer(decisions - own_influence(dual, votes), halves)
+    scale, _ = calibrate(readout, scores, rows.targets, rows.weights, None, rows.observations)
+    model = Model(basis, *nan_unless(valid, (*readout, scale)), classes=2)
     return model, SvmInfo(status, votes != 0, gap, taken)
