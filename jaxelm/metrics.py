@@ -14,18 +14,18 @@ from jax.typing import ArrayLike
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets
 from jaxelm.core.rounding import warn_if_rounded
-from jaxelm.core.trees import cast, float_type, nan_unless
+from jaxelm.core.trees import float_type
 from jaxelm.core.typing import Table
 from jaxelm.linalg.products import epsilon, norm
-from jaxelm.runtime.padding import COARSE, pad_rows
 from jaxelm.runtime.placement import array_module
-from jaxelm.runtime.stages import compiled
+from jaxelm.runtime.stages import lenient
 from jaxelm.table.frames import check_paired
 from jaxelm.table.labels import encode_labels, learn_labels, output_names, read_labels
 
 __all__ = ["accuracy", "calibration_error", "log_loss", "rmse"]
 
 
+@lenient
 def rmse(predicted: Table, y: Table) -> Array:
     """The root of the mean squared error, over all rows and outputs.
 
@@ -44,14 +44,14 @@ def rmse(predicted: Table, y: Table) -> Array:
     predicted, y = _same_shape(predicted, encode_labels(output_names(predicted), y))
     dtype = float_type(predicted, y)
     if array_module(predicted, y) is np:
-        # Subtracting first keeps a small error between large numbers.
-        errors = np.subtract(predicted, y, dtype=np.longdouble).astype(dtype)
-    else:
-        warn_if_rounded("y", y, dtype)
-        errors = jnp.subtract(*cast((checks.to_float(predicted), checks.to_float(y)), dtype))
-    return _rmse(*pad_rows(errors, None, COARSE))
+        # NumPy's widest type keeps a small error between large numbers, and holds any square.
+        squares = np.subtract(predicted, y, dtype=np.longdouble) ** 2
+        return jnp.asarray(np.sqrt(squares.mean()).astype(dtype))
+    warn_if_rounded("y", y, dtype)
+    return norm(predicted.astype(dtype) - y.astype(dtype)) / y.size**0.5
 
 
+@lenient
 def accuracy(predicted: Table, y: Table) -> Array:
     """The share of labels that are right.
 
@@ -77,11 +77,13 @@ def accuracy(predicted: Table, y: Table) -> Array:
     if y.ndim != 1:
         raise ValueError(f"y has shape {y.shape}; expected one label per row, ({len(y)},).")
     whole = "whole numbers, as from predict_label"
-    checks.require("predicted", predicted, lambda xp, a: (a % 1 == 0) | xp.isnan(a), whole)
-    checks.require("y", y, lambda xp, a: (a % 1 == 0) & (a >= 0), "integer labels from 0 up")
-    return _accuracy(*pad_rows((predicted, y), None, COARSE))
+    checks.require("predicted", predicted, lambda xp, a: _is_whole(a) | xp.isnan(a), whole)
+    checks.require("y", y, lambda xp, a: _is_whole(a) & (a >= 0), "integer labels from 0 up")
+    valid = _is_whole(predicted) & _is_whole(y) & (predicted >= 0) & (y >= 0)
+    return jnp.asarray(array_module(predicted, y).where(valid, predicted == y, np.nan).mean())
 
 
+@lenient
 def log_loss(probabilities: ArrayLike, y: Table) -> Array:
     """The mean of `−log p`, where `p` is the probability given to a row's label.
 
@@ -97,9 +99,12 @@ def log_loss(probabilities: ArrayLike, y: Table) -> Array:
         >>> print(f"{je.metrics.log_loss([[0.5, 0.5], [0.2, 0.8]], [0, 1]):.3f}")
         0.458
     """
-    return _log_loss(*_probabilities_and_labels(probabilities, y))
+    xp, probabilities, y = _probabilities_and_labels(probabilities, y)
+    given = probabilities[xp.arange(len(y)), y.astype(int)]
+    return jnp.asarray(-xp.log(given.clip(epsilon(given))).mean())
 
 
+@lenient
 def calibration_error(probabilities: ArrayLike, y: Table, *, bins: int = 15) -> Array:
     """The expected calibration error: how far confidence is from accuracy.
 
@@ -119,8 +124,17 @@ def calibration_error(probabilities: ArrayLike, y: Table, *, bins: int = 15) -> 
         >>> print(f"{je.metrics.calibration_error([[0.1, 0.9], [0.1, 0.9]], [0, 1]):.3f}")
         0.400
     """
-    pair = _probabilities_and_labels(probabilities, y)
-    return _calibration_error(*pair, bins=checks.size("bins", bins))
+    bins = checks.size("bins", bins)
+    xp, probabilities, y = _probabilities_and_labels(probabilities, y)
+    confidence = probabilities.max(axis=1)
+    gaps = (probabilities.argmax(axis=1) == y) - confidence
+    # `fmin` puts a row of NaN in the last interval, where a histogram would drop it.
+    totals, _ = xp.histogram(xp.fmin(confidence * bins, bins), bins, (0, bins), weights=gaps)
+    return jnp.asarray(abs(totals).sum() / len(gaps), gaps.dtype)
+
+
+def _is_whole(values: Any) -> Any:
+    return values.dtype.kind in "biu" or values % 1 == 0
 
 
 def _same_shape(predicted: Any, y: Any) -> tuple[Any, Any]:
@@ -133,66 +147,25 @@ def _same_shape(predicted: Any, y: Any) -> tuple[Any, Any]:
     return predicted, y
 
 
-def _probabilities_and_labels(probabilities: Any, y: Any) -> tuple[Any, Any]:
+def _probabilities_and_labels(probabilities: Any, y: Any) -> tuple[Any, Any, Any]:
+    """The module that suits them, the probabilities, and the labels as indices.
+
+    A row of probabilities becomes NaN if it holds one, or if it or its label is traced and bad.
+    """
     given = checks.as_array("probabilities", probabilities)
     if given.ndim != 2 or given.size == 0:
         raise ValueError(
             f"probabilities has shape {given.shape}; expected (rows, classes), "
             "as from predict_proba."
         )
+    # NumPy reduces a few columns many times faster if each lies together in memory.
+    given = given.T.copy().T
+    # A hundredth leaves room for probabilities that were rounded, or kept in half precision.
+    totals = given.sum(axis=1, keepdims=True)
+    proper = (given >= 0) & (abs(totals - 1) <= 0.01)
     expected = "rows of zeros or more that sum to 1, as from predict_proba"
-    checks.require("probabilities", given, lambda xp, p: ~_improper(p), expected)
-    y = learn_labels(y, given.shape[1])[0]
-    return pad_rows((given.astype(float_type(given)), as_targets(y, *given.shape)), None, COARSE)
-
-
-def _improper(probabilities: Any) -> Any:
-    return (probabilities < 0) | (abs(probabilities.sum(axis=1, keepdims=True) - 1) > 0.01)
-
-
-def _hits(probabilities: Array, y: Array) -> tuple[Array, Array]:
-    """Where each row's label is, and whether the arguments are sound."""
-    hits = y[:, None] == jnp.arange(probabilities.shape[1])[None]
-    proper = ~(_improper(probabilities) | jnp.isnan(probabilities)).any()
-    return hits, proper & hits.any(axis=1).all()
-
-
-# Below, `weights` are `None`, or ones followed by the zeros that mark padding.
-
-
-@compiled()
-def _rmse(errors: Array, weights: Array | None) -> Array:
-    errors = errors.reshape(len(errors), -1)
-    return norm(errors * jnp.sqrt(_shares(errors, weights) / errors.shape[1])[:, None])
-
-
-@compiled()
-def _accuracy(pair: tuple[Array, Array], weights: Array | None) -> Array:
-    both, right = jnp.stack(pair), (pair[0] == pair[1]).astype(float)
-    return nan_unless(
-        ((both >= 0) & (both % 1 == 0)).all(),
-        jnp.average(right, weights=cast(weights, right.dtype)),
-    )
-
-
-@compiled()
-def _log_loss(pair: tuple[Array, Array], weights: Array | None) -> Array:
-    probabilities, y = pair
-    hits, sound = _hits(probabilities, y)
-    given = jnp.maximum(jnp.where(hits, probabilities, 0).sum(axis=1), epsilon(probabilities))
-    return nan_unless(sound, -(jnp.log(given) * _shares(given, weights)).sum())
-
-
-@compiled("bins")
-def _calibration_error(pair: tuple[Array, Array], weights: Array | None, bins: int) -> Array:
-    probabilities, y = pair
-    confidence = probabilities.max(axis=1)
-    gap = ((probabilities.argmax(axis=1) == y) - confidence) * _shares(confidence, weights)
-    interval = jnp.minimum((confidence * bins).astype(int), bins - 1)
-    totals = jnp.zeros(bins, gap.dtype).at[interval].add(gap)
-    return nan_unless(_hits(probabilities, y)[1], jnp.abs(totals).sum())
-
-
-def _shares(values: Array, weights: Array | None) -> Array:
-    weights = (jnp.ones(len(values)) if weights is None else weights).astype(values.dtype)
-    return weights / weights.sum()
+    checks.require("probabilities", given, lambda xp, _: proper | xp.isnan(totals), expected)
+    y = as_targets(learn_labels(y, given.shape[1])[0], *given.shape)
+    xp = array_module(given, y)
+    valid = proper.all(axis=1) & xp.isin(y, np.arange(given.shape[1]))
+    return xp, xp.where(valid[:, None], given.astype(float_type(given)), np.nan), y
