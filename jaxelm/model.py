@@ -1,5 +1,6 @@
 """The model record, and prediction."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import field, replace
 from typing import Any
@@ -145,21 +146,20 @@ def as_function(model: Model) -> Callable[[ArrayLike], Array]:
     return jax.tree_util.Partial(_at_point, check_model(model))
 
 
-def encoded(model: Model, x: Any, y: Any = None, *, to_fit: bool = False) -> tuple[Model, Any, Any]:
+def encoded(
+    model: Model, x: Any, y: Any = None, weights: Any = None, *, to_fit: bool = False
+) -> tuple[Model, Any, Any]:
     """`(model, x, y)` as compiled code takes them: no encoder or labels, no frame and no text.
 
     Rows `to_fit` on get features that their own targets had no part in.
     """
-    check_paired(x, y=y)
+    check_paired(x, y=y, weights=weights)
     encoder = find_encoder(check_model(model))
     x, y = encode_inputs(encoder, x, y if to_fit else None), encode_labels(model.labels, y)
     return replace(model, encoder=None, labels=None), x, y
 
 
-def encoded_for_training(model: Model, x: Any, y: Any, weights: Any) -> tuple[Model, Any, Any]:
-    """`encoded`, for rows to fit on."""
-    check_paired(x, weights=weights)
-    return encoded(model, x, y, to_fit=True)
+encoded_for_training = functools.partial(encoded, to_fit=True)
 
 
 def map_inputs(apply: Any, shared: Any, basis: Basis, x: Any, least: int = 64) -> Any:

@@ -23,7 +23,7 @@ _OBJECTS: Any = (
     ("duration", dt.timedelta, dt.timedelta.total_seconds),
     ("duration", dt.time, lambda time: 3600 * time.hour + 60 * time.minute + time.second),
 )
-# With this many cells and no level known, a mix-up is likelier than chance.
+# With this many cells and no level known, a mix-up is likelier than chance. It is a round figure.
 _SIZEABLE_ROWS = 20
 # The codes of a level, and of a gap, that training did not see.
 NEW_LEVEL, NEW_GAP = -1, -2
@@ -105,6 +105,7 @@ def coded(column: Column, cells: Any) -> np.ndarray:
 
 def level_name(value: Any) -> str | None:
     """The name under which a value is a level, whatever type holds it. A gap has none."""
+    # NaN and NaT differ from themselves. The NA of pandas refuses that comparison.
     if value is None or type(value).__name__ == "NAType" or value != value:
         return None
     if isinstance(value, float | np.floating):
@@ -116,15 +117,13 @@ def level_name(value: Any) -> str | None:
 
 
 def _read_times(column: Column, series: nw.Series) -> tuple[Column, np.ndarray]:
+    """Days since 1970, by the clock of the training column."""
     zone, found = column.zone, series.dtype.time_zone  # type: ignore[attr-defined]
     if column.kind:
         check_zone(column.name, found, zone)
     elif found:
         zone = found if found in zoneinfo.available_timezones() else OFFSETS_ONLY
     if found:
-        if hasattr(getattr(series.to_native(), "dtype", None), "pyarrow_dtype"):
-            # Before version 3, pandas gives UTC for the local time of a column that Arrow holds.
-            series = nw.from_native(series.alias("time").to_frame().to_arrow())["time"]
         series = series.dt.convert_time_zone(zone).dt.replace_time_zone(None)  # type: ignore[arg-type]
     days = (series.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     return Column(column.name, "date", zone=zone), days
@@ -143,6 +142,8 @@ def _read_objects(column: Column, series: nw.Series) -> tuple[Column, Any]:
     names = list(map(functools.lru_cache(None, typed=True)(level_name), objects))
     distinct: dict[Any, Any] = dict(zip(names, objects, strict=True))
     distinct.pop(None, None)
+
+    # A column that had levels in training keeps them.
     not_text = {name for name, value in distinct.items() if not isinstance(value, str)}
     if column.kind == "text" and (strays := not_text - set(column.levels)):
         raise TypeError(
@@ -151,12 +152,16 @@ def _read_objects(column: Column, series: nw.Series) -> tuple[Column, Any]:
         )
     if column.levels:
         return column, names
+
+    # In training, the type of a categorical series decides.
     as_levels = Column(column.name, "category" if not_text else "text"), names
     if not column.kind and series.dtype in (nw.Categorical, nw.Enum):
         if not nw.is_ordered_categorical(series):
             return as_levels
         order = getattr(series.dtype, "categories", None) or series.cat.get_categories()
         return Column(column.name, "ordered", tuple(map(level_name, order))), names
+
+    # Else the cells become numbers: by their common type, or by what their text spells.
     for kind, types, convert in _OBJECTS:
         if all(isinstance(value, types) for value in distinct.values()):
             column = replace(column, kind=kind)

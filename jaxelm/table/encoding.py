@@ -14,8 +14,8 @@ from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_targets
 from jaxelm.core.typing import Frame, Table
 from jaxelm.table.cells import Column, read_as
-from jaxelm.table.effects import deal_folds, deal_groups, hash_cells
 from jaxelm.table.features import LOOKED_UP, Feature, compute
+from jaxelm.table.folds import fold_of_each_row, hash_rows
 from jaxelm.table.frames import as_columns, check_paired, is_frame, is_table
 from jaxelm.table.labels import Labels, encode_labels
 
@@ -109,33 +109,33 @@ def encode(
     if not isinstance(encoder, Encoder):
         raise TypeError(f"encoder is a {type(encoder).__name__}; expected one from table.encoder.")
     check_paired(frame, y=y, groups=groups)
-    values, folds = read_columns(encoder, frame), 0
-    if encoder.digest and not encoder.folds_by:
+    values, folds_by = read_columns(encoder, frame), encoder.folds_by
+    if encoder.digest and not folds_by:
         warnings.warn(
             "This encoder is from a release that kept no folds, so its training rows get features "
             "that hold their own targets. To fit on those rows, learn it again.",
             stacklevel=2,
         )
-    elif encoder.folds_by == "groups" and groups is not None:
-        folds = deal_groups(groups, len(frame))  # type: ignore[assignment, arg-type]
-    elif encoder.digest and (y is not None or str(hash_cells(values).sum()) == encoder.digest):
-        if encoder.folds_by == "groups":
+    if not folds_by:
+        return assemble(encoder, values)
+    hashes = hash_rows(values)
+    # Rows to predict get the effects of all folds together.
+    if y is None and groups is None and str(hashes.sum()) != encoder.digest:
+        return assemble(encoder, values)
+    if folds_by == "groups" and groups is None:
+        raise ValueError(
+            "the encoder was learned with groups, and these rows could get features that hold "
+            "their own group's targets. In place of the frame, pass "
+            "table.encode(model.encoder, frame, y, groups=groups)."
+        )
+    if folds_by == "targets":
+        if y is None:
             raise ValueError(
-                "the encoder was learned with groups, and these rows could get features that hold "
-                "their own group's targets. In place of the frame, pass "
-                "table.encode(model.encoder, frame, y, groups=groups)."
-            )
-        if encoder.folds_by == "cells":
-            y = None
-        elif y is None:
-            raise ValueError(
-                "frame is the one that the encoder was learned from, whose features would hold "
+                "frame holds the rows that the encoder was learned from, whose features would hold "
                 "their own targets. Pass y too, as in encode(encoder, frame, y)."
             )
-        else:
-            y = host_targets(encode_labels(encoder.labels, y), len(frame))  # type: ignore[arg-type]
-        folds = deal_folds(hash_cells(values), y)  # type: ignore[assignment, arg-type]
-    return assemble(encoder, values, folds)
+        y = host_targets(encode_labels(encoder.labels, y), len(hashes))
+    return assemble(encoder, values, fold_of_each_row(folds_by, hashes, y, groups))
 
 
 def encode_inputs(encoder: Encoder | None, x: Any, y: Table | None = None) -> Any:
@@ -196,6 +196,7 @@ def assemble(encoder: Encoder, values: Values, folds: Any = 0) -> Any:
         array[gaps] = sum(np.asarray(part)[slots].astype(float) for part in encoder.learned)
         return array
 
+    # A traced encoder, as in a stack of models, fills the value and the remainder apart.
     def filled(part: Any, learned: Any) -> Any:
         fills = lax.stop_gradient(learned)[slots]
         return part if part is None else jnp.asarray(part).at[gaps].set(fills.astype(part.dtype))

@@ -66,7 +66,8 @@ def _readable(series: nw.Series) -> nw.Series:
     if storage == "category" and native.cat.categories.inferred_type == "interval":
         # Beside a gap, pandas would list the interval (0, 2] as (0.0, 2.0].
         native = native.cat.rename_categories(str)
-    if storage.startswith("dictionary"):
+    # Arrow itself reads these best. Before version 3, pandas gives UTC for such a local time.
+    if storage.startswith(("dictionary", "timestamp")):
         native = arrow.table([native], ["cells"])[0]
     if "values=extension<pandas.interval" in storage and len(series):
         # Arrow keeps the intervals of `pd.cut` as pairs of numbers, which only pandas can name.

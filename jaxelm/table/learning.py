@@ -12,14 +12,16 @@ from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_weights
 from jaxelm.core.typing import Frame, Table
 from jaxelm.table.cells import NEW_LEVEL, Column, coded, read
-from jaxelm.table.effects import FOLDS, deal_folds, deal_groups, effects, hash_cells
+from jaxelm.table.effects import effects
 from jaxelm.table.encoding import Encoder, Values, assemble, float_dtype, host_targets
 from jaxelm.table.features import Feature, compute
+from jaxelm.table.folds import FOLDS, fold_of_each_row, hash_rows
 from jaxelm.table.frames import as_columns, check_paired, is_table
 from jaxelm.table.labels import Labels, learn_labels
 from jaxelm.table.planning import plan
 from jaxelm.table.text import LOOKS_LIKE
 
+# These three are round figures, not tuned.
 # A column of many levels has an effect on each of at most this many outputs or classes.
 _MOST_TARGETS = 8
 # If this many rows have a level to themselves, a model can learn from them what a new one is like.
@@ -106,13 +108,11 @@ def _learn(
 
     planned, folds = Encoder(tuple(columns.values()), tuple(features)), 0
     if any(feature.kind == "effect" for feature in features):
-        hashes = hash_cells(values)
+        hashes = hash_rows(values)
         distinct = len(set(hashes[counts > 0])) >= _LEAST_DISTINCT * np.count_nonzero(counts)
-        folds_by = "cells" if distinct else "targets"
+        folds_by = "groups" if groups is not None else "cells" if distinct else "targets"
         planned = replace(planned, digest=str(hashes.sum()), folds_by=folds_by, labels=labels)
-        folds = deal_folds(hashes, None if distinct else np.asarray(y))  # type: ignore[assignment]
-        if groups is not None:
-            planned, folds = replace(planned, folds_by="groups"), deal_groups(groups, rows)  # type: ignore[assignment]
+        folds = fold_of_each_row(folds_by, hashes, y, groups)  # type: ignore[assignment]
     return _learn_numbers(planned, values, targets, counts, folds)
 
 
@@ -141,6 +141,7 @@ def _learn_numbers(
                 table = table.clip(seen.min(), seen.max()) * shown
             tables.append(table)
             any_effect |= bool(table.any())
+        # A level with one row has no effect, no indicator, and a frequency of log(1).
         like_lone_rows = column.levels and (live_codes == NEW_LEVEL).sum() >= _LEAST_LONE_ROWS
         stand_ins.append(0 if like_lone_rows else _typical(feature, computed, weights))
     if planned.folds_by == "groups" and not any_effect:
@@ -159,6 +160,7 @@ def _typical(feature: Feature, values: np.ndarray, weights: np.ndarray) -> float
         return 0.0
     if feature.kind in ("level", "sin", "cos"):
         return np.average(values, weights=weights)
+    # NumPy finds a median much sooner without weights.
     unequal = weights if np.ptp(weights) else None
     return np.quantile(values, 0.5, weights=unequal, method="inverted_cdf")
 

@@ -12,6 +12,7 @@ from jaxelm.table.cells import Column
 from jaxelm.table.features import PERIODS, Feature
 from jaxelm.table.text import MOST_LEVELS
 
+# These are round figures, not tuned.
 # Without targets to learn from, this many of a column's commonest levels get an indicator.
 _MOST_INDICATORS = 32
 # A column is an identifier if less than this share of its rows repeat a level.
@@ -21,6 +22,7 @@ _MOST_COUNTED_LEVELS = 256
 # Values are far if this many interquartile ranges lie empty between them and the rest. For evenly
 # spread values that is five times their whole range.
 _FAR_RANGES = 10
+# Far dates that differ from each other are placeholders only across a gap of this many days.
 _FAR_DAYS = 3650
 
 
@@ -38,6 +40,7 @@ def plan(
     present = values[~np.isnan(values)]
     if len(present) == 0:
         return Column(name, "empty"), []
+    # The lower bound is the upper bound of the values' negatives.
     low, high = -_upper_bound(-present, column), _upper_bound(present, column)
     near = present[(low <= present) & (present <= high)]
     features = [Feature(name, column.kind)]
@@ -72,6 +75,7 @@ def _upper_bound(values: np.ndarray, column: Column) -> float:
 def _plan_levels(
     column: Column, counts: Counter, weights: np.ndarray, targets: Callable[[], Iterable[str]]
 ) -> tuple[Column, list[Feature]]:
+    """`plan` for a column of levels, from how many rows of positive weight each level has."""
     name, named = column.name, sorted(filter(None, counts))
     levels = (*named, None) if None in counts else tuple(named)
     if not named:

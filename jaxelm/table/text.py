@@ -13,7 +13,8 @@ GAP_WORDS = re.compile(
 )
 # The zone of a column whose times came with offsets only. They are read in UTC.
 OFFSETS_ONLY = "Etc/GMT"
-# A column with more levels than this is encoded by its levels' mean targets.
+# A column with more levels than this is encoded by its levels' mean targets. The twelve
+# months still get an indicator each.
 MOST_LEVELS = 12
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d.*)?")
@@ -47,6 +48,7 @@ def spelled_kind(words: Sequence[str]) -> str:
         return "text"  # Codes, such as 02139.
     if all(map(str.isdecimal, words)):
         return "digits" if len(words) > MOST_LEVELS else "text"
+    # Over two thirds must look alike. `parse` then names any stray among the rest.
     for kind, pattern in LOOKS_LIKE.items():
         if 3 * sum(bool(pattern.fullmatch(word)) for word in filled) > 2 * len(filled):
             return kind
