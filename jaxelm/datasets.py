@@ -39,7 +39,7 @@ def curve(x: Numbers) -> Array:
         >>> print(np.round(je.datasets.curve([0.0, 1.0]), 2))
         [1.   2.72]
     """
-    return _curve(checks.to_float(checks.finite("x", x)))
+    return _curve(_as_floats(x))
 
 
 def rule_and_exceptions(x: Numbers) -> tuple[Array, Array]:
@@ -60,7 +60,7 @@ def rule_and_exceptions(x: Numbers) -> tuple[Array, Array]:
         [[ 0.   0.9]
          [ 1.  -0.8]]
     """
-    return _rule_and_exceptions(checks.to_float(checks.finite("x", x)))
+    return _rule_and_exceptions(_as_floats(x))
 
 
 def noisy_curve(key: Array, rows: int = 100, *, noise: ArrayLike = 0.5) -> Split:
@@ -103,16 +103,18 @@ def noisy_rule(key: Array, rows: int = 400, *, noise: ArrayLike = 0.1) -> Split:
     return _sample(_rule_plus_exceptions, key, rows, noise)
 
 
+def _as_floats(x: Numbers) -> Any:
+    array = checks.finite("x", x)
+    return array.astype(float_type(array))
+
+
 @compiled()
 def _curve(x: Array) -> Array:
-    x = x.astype(float_type(x))
     return jnp.exp(x) * jnp.cos(2 * jnp.pi * jnp.sin(jnp.pi * x))
 
 
 @compiled()
 def _rule_and_exceptions(x: Array) -> tuple[Array, Array]:
-    x = x.astype(float_type(x))
-
     def bump(center: float, width: float) -> Array:
         return jnp.exp(-jnp.square((x - center) / width) / 2)
 

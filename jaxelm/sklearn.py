@@ -22,7 +22,7 @@ from sklearn.base import (
     is_regressor,
 )
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils import check_random_state
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -41,8 +41,6 @@ from jaxelm.weighting import weigh_classes
 
 __all__ = ["ELMClassifier", "ELMRegressor", "RBFClassifier", "RBFRegressor"]
 
-_FLOATS = (np.float64, np.float32)
-_NO_NUMBERS = (str, bytes, np.datetime64, np.timedelta64)
 # scikit-learn reads the parameters from the `__init__` that this writes, and has its own `repr`.
 _parameters = functools.partial(dataclass, repr=False, eq=False)
 
@@ -74,14 +72,16 @@ class _Network(BaseEstimator):
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
-    def _fit(self, x: Any, y: Any, sample_weight: Any) -> None:
-        check_paired(x, y=y, sample_weight=sample_weight)
-        regression = is_regressor(self)
-        y = _numbers("y", y) if regression or np.ma.is_masked(y) else y
-        y = validate_data(self, y=y, multi_output=regression)
+    def _fit(self, x: Any, given_y: Any, sample_weight: Any) -> None:
+        check_paired(x, y=given_y, sample_weight=sample_weight)
+        y = validate_data(self, y=given_y, multi_output=is_regressor(self))
+        if is_regressor(self) or np.ma.is_masked(given_y):
+            checks.as_array("y", given_y)
         x = validate_data(self, x, skip_check_array=True) if is_frame(x) else self._array(x, True)
-        check_consistent_length(x, y)
-        y, weights, classes = self._targets(y, _row_weights(sample_weight, len(y)))
+        # Ones in place of None, so that a weighted fit compiles nothing new.
+        weights = checks.as_array("sample_weight", 1 if sample_weight is None else sample_weight)
+        weights = np.full(weights.shape or len(y), weights, float)
+        y, weights, classes = self._targets(y, as_weights(weights, len(y)))
         options = self.get_params(deep=False)
         options.pop("class_weight", None)
         key = jax.random.key(check_random_state(options.pop("random_state")).randint(2**31 - 1))
@@ -95,7 +95,10 @@ class _Network(BaseEstimator):
         self.model_, self.info_ = jax.device_get((replace(model, encoder=encoder), info))
 
     def _array(self, x: Any, reset: bool) -> np.ndarray:
-        return validate_data(self, _numbers("X", x), reset=reset, dtype=_FLOATS)
+        array = validate_data(self, x, reset=reset, dtype=(np.float64, np.float32))
+        # scikit-learn turns text, dates and masked entries into numbers, which this refuses.
+        checks.as_array("X", x)
+        return array
 
     def _apply(self, function: Any, x: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
@@ -141,30 +144,10 @@ class _Classifier(ClassifierMixin, _Network):
         return self._apply(predict_proba, X)
 
 
-def _numbers(name: str, value: Any) -> Any:
-    """`value`, unless scikit-learn would turn its text, dates or masked entries into numbers."""
-    array = np.asarray(value)
-    kinds = set(map(type, array.flat)) if array.dtype == object else {array.dtype.type}
-    if any(issubclass(kind, _NO_NUMBERS) for kind in kinds):
-        raise TypeError(
-            f"{name} holds text, dates or durations; expected numbers. Convert it"
-            f"{', or fit on a data frame' * (name == 'X')}."
-        )
-    return checks.as_array(name, value) if np.ma.is_masked(value) else value
-
-
 def _fits_float32(y: np.ndarray) -> bool:
     """Whether rounding to float32 keeps the targets to a thousandth of their spread."""
     with np.errstate(over="ignore"):
         return bool((np.abs(y - y.astype(np.float32)) <= 1e-3 * y.std(axis=0)).all())
-
-
-def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    # Ones in place of None, so that a weighted fit compiles nothing new.
-    given = 1.0 if sample_weight is None else _numbers("sample_weight", sample_weight)
-    given = np.full(rows, given) if np.isscalar(given) else given
-    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    return as_weights(weights, rows)
 
 
 @_parameters

@@ -1,7 +1,6 @@
 """Class weights, as the row weights that every fit takes."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -43,12 +42,9 @@ def weigh_classes(
     if isinstance(class_weights, str):
         checks.choice("class_weights", class_weights, ["balanced"])
         factors = None
-    elif (factors := checks.non_negative("class_weights", class_weights)).shape != (classes,):
-        raise ValueError(
-            f"class_weights has shape {factors.shape}; expected one per class, ({classes},)."
-        )
-    elif not checks.is_traced(factors) and not np.any(np.asarray(factors)):
-        raise ValueError("class_weights are all zero; expected at least one positive weight.")
+    else:
+        factors = checks.as_array("class_weights", class_weights)
+        factors = as_weights(factors, classes, "class_weights", per="class")
     rows = len(labels)
     labels, row_weights = as_targets(labels, rows, classes), as_weights(weights, rows)
     dtype = float_type(row_weights, factors)

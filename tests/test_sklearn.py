@@ -109,7 +109,7 @@ def test_what_is_no_number_is_refused_wherever_it_comes(kind):
     }
     for name, each in calls.items():
         for call in each:
-            with pytest.raises((TypeError, ValueError), match=f"^{name} (has masked|holds text)"):
+            with pytest.raises((TypeError, ValueError), match=f"^{name} (has masked|.*holds text)"):
                 call()
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxelm.basis.affine import Constant
 from jaxelm.basis.base import Basis, check_basis, count_units, evaluate
 from jaxelm.basis.combined import parts_of
-from jaxelm.basis.polynomials import Polynomial, count_terms, factors
+from jaxelm.basis.polynomials import Polynomial, factors
 from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights, valid_weights
 from jaxelm.core.trees import all_finite, float_type, nan_unless
@@ -72,13 +72,13 @@ def power_series(model: Model) -> tuple[np.ndarray, Array]:
         [1. 2. 3.]
     """
     parts = parts_of(check_model(model).basis)
-    others = [part for part in parts if not isinstance(part, Constant)]
-    if len(others) != 1 or not isinstance(others[0], Polynomial):
+    others = [at for at, part in enumerate(parts) if not isinstance(part, Constant)]
+    if len(others) != 1 or not isinstance(parts[others[0]], Polynomial):
         raise TypeError(
             f"model's basis is {' and '.join(type(part).__name__ for part in parts)}; "
             "expected one basis.polynomial, alone or beside basis.constant()."
         )
-    return _powers(others[0]), _power_series(model, at=[p is others[0] for p in parts].index(True))
+    return _powers(parts[others[0]]), _power_series(model, others[0])
 
 
 @compiled()
@@ -95,16 +95,17 @@ def _gram(basis: Basis, x: Inputs, weights: Array | None) -> Array:
     return nan_unless(all_finite(x) & valid_weights(weights), (total + total.T) / 2)
 
 
-def _powers(basis: Polynomial) -> np.ndarray:
+def _powers(basis: Any) -> np.ndarray:
+    """`(terms, inputs)`: the power of each input in the constant, and in a polynomial's terms."""
     inputs = len(basis.scaler.shift)
-    powers = np.zeros((1 + count_terms(inputs, basis.degree), inputs), np.int32)
-    for power, index in zip(*np.divmod(factors(inputs, basis.degree), inputs), strict=True):
-        powers[np.arange(1, len(powers)), index] += power
-    return powers
+    # Row `power * inputs + i` holds that power of input `i` alone, as `factors` numbers them.
+    alone = np.kron(np.arange(basis.degree + 1)[:, None], np.eye(inputs))
+    return np.pad(alone[factors(inputs, basis.degree)].sum(0, np.int32), ((1, 0), (0, 0)))
 
 
 @compiled("at")
 def _power_series(model: Model, at: int) -> Array:
+    """The coefficients of the powers, for a model whose polynomial follows `at` constants."""
     basis: Any = parts_of(model.basis)[at]
     powers, scaler = _powers(basis), basis.scaler
     before, own, after = jnp.split(model.coef, [at, at + len(powers) - 1])
@@ -112,17 +113,19 @@ def _power_series(model: Model, at: int) -> Array:
     origin = scaler.shift / scaler.scale + scaler.offset
 
     def times_z(series: Array) -> Array:
-        return jnp.roll(series, 1, axis=1) / scaler.scale[:, None] - origin[:, None] * series
+        """Each input's power series, times that input as the scaler standardises it."""
+        return jnp.roll(series, 1, axis=0) / scaler.scale[None] - origin[None] * series
 
-    # alone[k, i, j] is the coefficient of x_i ** j in the kth polynomial of input i.
+    # alone[k, j, i] is the coefficient of x_i ** j in the kth polynomial of input i.
     alone = basis.climb(
-        jnp.zeros((len(origin), basis.degree + 1), own.dtype).at[:, 0].set(1), times_z
+        jnp.zeros((basis.degree + 1, powers.shape[1]), own.dtype).at[0].set(1), times_z
     )
 
     def include(change: Array, one_input: Any) -> tuple[Array, None]:
         table, power = one_input
-        return change * table[power[None], power[:, None]], None
+        return change * table[power][:, power], None
 
+    # change[s, t] is the coefficient of the powers of term s in the polynomial of term t.
     start = jnp.ones((len(powers),) * 2, alone.dtype)
-    change = lax.scan(include, start, (alone.swapaxes(0, 1), powers.T))[0]
+    change = lax.scan(include, start, (alone.T, powers.T))[0]
     return matmul(change, jnp.concatenate([constant[None], own]))

@@ -20,6 +20,7 @@ from jaxelm.runtime.stages import compiled
 MOST_ERROR = 0.01
 # Kinks and noise are looked for on at most so many points, which takes milliseconds.
 _SAMPLES = 512
+# The next two are round figures.
 # Fewer values than this are edge conditions rather than observations, and must be met.
 _LEAST_OBSERVATIONS = 5
 # Noise may be this part of the data's norm: a third more than the signal.
@@ -53,12 +54,14 @@ def assess(
     chosen on some 3,000 solves of equations in one and two inputs whose solutions are known.
     """
     amplification, variety, size = sizes
+    # The condition that takes the most derivatives is the equation itself.
     equation = max(objective.conditions, key=lambda each: each.program.order)
     order = equation.program.order
 
     # The solver takes any change of the unknowns to leave a residual of this times its length.
     damping = 10 * epsilon(size)
     misfit = jnp.hypot(objective.cost(at), damping * norm(linear.scale * at.unknowns))
+    # A misfit that noise or the penalty explains does not count.
     misfit *= misfit > _expected_misfit(objective, at, linear.length[0], order)
     # The fewer points are to spare, the more of the residual hides between them.
     spare = count - linear.freedom
@@ -88,6 +91,7 @@ def _is_smooth(basis: Basis, equation: Condition) -> Array:
         return jax.jvp(lower, (x,), (jnp.gradient(line, axis=0),))
 
     values, slopes = derivatives(equation.program.order, line)
+    # A tenth of the largest value leaves room for the error of the trapezoid rule.
     jumps = values[-1] - values[0] - jnp.trapezoid(slopes, axis=0)
     return abs(jumps).max() <= abs(values).max() / 10
 

@@ -31,6 +31,8 @@ Residual = Callable[..., Any]
 class _Program:
     """A residual, traced anew in each call, so that none goes stale when a global changes.
 
+    A `Closure` would be compiled again for each trace, but equal programs share their compilation.
+
     Attributes:
         residual: the caller's function.
         order: the order of the highest derivative that it takes.

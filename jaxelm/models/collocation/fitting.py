@@ -113,16 +113,11 @@ def collocate(
     shape = () if outputs is None else (checks.size("outputs", outputs),)
     dtype = float_type(basis, points)
     penalised = np.append(np.ones((units, *shape), dtype), np.zeros(shape, dtype))
-    alpha = checks.scalar("alpha", checks.non_negative("alpha", alpha)).astype(dtype)
+    alpha = checks.non_negative_number("alpha", alpha).astype(dtype)
     penalty, size = Penalty(alpha, penalised), len(penalised)
     needed = working_bytes(size, size, 1, dtype.itemsize, penalty)
     checks.memory(f"Collocating {size:,} coefficients", needed, max_bytes, "Use fewer units")
-    if weights is not None and checks.as_array("weights", weights).shape != (len(given),):
-        raise ValueError(
-            f"weights has shape {checks.as_array('weights', weights).shape}; expected one per "
-            f"condition, ({len(given)},)."
-        )
-    weights, unknowns = as_weights(weights, len(given)), 0 * penalised
+    weights, unknowns = as_weights(weights, len(given), per="condition"), 0 * penalised
     if start is not None:
         if jnp.shape(check_model(start).coef) != (units, *shape):
             raise ValueError(

@@ -24,6 +24,7 @@ from jaxelm.training.line_search import backtrack
 # A sensitivity is measured along this many random directions. A balance needs no more precision.
 _PROBES = 4
 # A step that changes no sensitivity by more than this fraction has met a nearly linear problem.
+# It is a round figure, not tuned.
 _STEADY = 1e-2
 
 
@@ -187,6 +188,7 @@ def _review(
     converged = (as_predicted & (last.steps == 0)) | (steady & (before - predicted <= rounding))
     # In a sweep, a fit that has stopped stays as it is.
     after = select(last.going, Progress(tried, last.steps + 1, converged, ~converged), last)
+    # A step must gain a quarter of what the linear problem promised.
     least_fall = jnp.maximum(before - predicted, 0) / 4
     return after, least_fall, after.going & ~as_predicted & ~(now < before - least_fall)
 
@@ -208,6 +210,7 @@ def _shorten(
 
 def differentiable(objective: Objective, at: Iterate, linear: Linearisation) -> Iterate:
     """The last iterate, with the first derivative that keeps the objective's gradient at zero."""
+    # The factor is held fixed, so second derivatives would be wrong, and are made NaN.
     inputs = jax.tree.map(jnp.real, objective)
     fixed = no_derivative((at.unknowns, linear.triangle, linear.scale), inputs)
     unknowns = derived_as(_newton_step, at.unknowns, (objective,), fixed)
