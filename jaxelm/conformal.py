@@ -242,4 +242,4 @@ def _by_output(values: Array) -> Array:
 def _beside(x: Inputs, fitted: Array) -> Inputs:
     """The inputs, and the prediction as one more: noise often grows with it."""
     value, remainder = x.with_remainder()
-    return Inputs(jnp.c_[value, fitted], jnp.c_[remainder, 0 * fitted])
+    return Inputs(jnp.c_[value, fitted], jnp.c_[remainder, 0 * fitted])  # type: ignore[index]

@@ -69,9 +69,10 @@ def over_penalties(
     whitener = system.in_columns(spectrum.right) * ((spectrum.values > 0) / values)[None]
     directions = _Directions(whitener, system.means, system.scale[system.units :])
     projection = jnp.where(spectrum.resolved[:, None], spectrum.targets, 0)
+    # The singular vectors are not quite orthogonal, which one step of refinement mends.
     projection -= matmul(spectrum.overlap, projection)
 
-    def filters(alpha: Array) -> tuple[Array, Array, Array]:
+    def filters(alpha: Array) -> Any:
         """One penalty's `base`, `to_gaps` and `to_residuals`, as `_leave_out` takes them."""
         factor = Diagonal(spectrum, spectrum.gains(alpha))
         interpolates, held = _held_back(spectrum, alpha)
@@ -115,6 +116,7 @@ def over_prefixes(problem: Problem, solution: Solution, intercept: bool) -> tupl
     projection = problem.sum(project, chunk_rows(problem.width, least=256))
     column_sizes = jnp.hypot(solution.inverse.scale, jnp.sqrt(solution.total) * solution.means[0])
     rounding = epsilon(projection) * norm(column_sizes[:, None] * directions.whitener, axis=0)
+    # Every prefix starts from one and from the targets, and each of its columns takes some away.
     ones = jnp.ones_like(rounding)
     errors, accurate = _leave_out(
         problem,
@@ -203,6 +205,7 @@ def _leave_out(
         gap_error = row_size * gap_error + 4 * epsilon(gaps) * base
         error = row_size * jnp.sqrt(abs(1 - base * gaps)) * residual_error + from_rows * gap_error
 
+        # The squared leave-one-out residuals, and the variance that rounding gives their roots.
         factors = jnp.where(weights > 0, 1 / jnp.maximum(gaps, gap_error), 0)
         squares = jnp.square(residuals * factors)
         variance = (error * factors) ** 2 + squares * (gap_error * factors) ** 2
@@ -276,8 +279,8 @@ def _textbook(
     eye = identity(gram)
     inverse = solve(gram + penalty, eye, assume_a="pos")
     held_back = jnp.pad(held, (1, 0))[:, None] * inverse
-    base, *system = select(interpolates, (0, gram, held_back), (1, eye, -inverse))
-    mix = solve(*system, assume_a="pos")
+    base, matrix, side = select(interpolates, (0, gram, held_back), (1, eye, -inverse))
+    mix = solve(matrix, side, assume_a="pos")
 
     def squares(pairs: Any, weights: Array) -> Array:
         columns, targets = with_constant(pairs, weights)

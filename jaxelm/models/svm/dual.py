@@ -58,7 +58,7 @@ def solve_dual(dual: Dual) -> tuple[Array, Array]:
     and Lin (2005): each step moves vote from one row to another.
     """
     # The state between two compiled calls: the votes, the steps taken, and the rounds left.
-    start = np.zeros(dual.c.shape, dual.c.dtype), np.int32(0), np.int32(_ROUNDS)
+    start: Any = np.zeros(dual.c.shape, dual.c.dtype), np.int32(0), np.int32(_ROUNDS)
     end = repeat(lambda state: _take_steps(dual, *state), start, lambda state: state[2] > 0, 2**30)
     return end[:2]
 
