@@ -25,7 +25,7 @@ from jaxelm.model import Model, check_model, encoded, map_inputs, predict
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import COARSE, pad_rows
 from jaxelm.runtime.placement import readable
-from jaxelm.runtime.stages import compiled
+from jaxelm.runtime.stages import compiled, staged
 
 # Adaptive intervals need this many held-out rows. The caps on the rows that choose the metric, and
 # on those that calibrate, bound work that grows with their square. All three are round figures.
@@ -152,6 +152,7 @@ def _conformal_quantile(scores: Array, weights: Array, coverage: Array) -> Array
     return nan_unless((coverage > 0) & (coverage < 1), jnp.where(rank <= count, quantile, jnp.inf))
 
 
+@staged()
 def _split(rows: Any) -> list[Any]:
     """Some rows that choose the metric and others that calibrate, each with their weights."""
     count, rows = len(rows[-1]), jax.tree.map(readable, rows)

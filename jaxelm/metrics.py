@@ -18,7 +18,7 @@ from jaxelm.core.trees import float_type
 from jaxelm.core.typing import Table
 from jaxelm.linalg.products import epsilon, norm
 from jaxelm.runtime.placement import array_module
-from jaxelm.runtime.stages import lenient
+from jaxelm.runtime.stages import lenient, staged
 from jaxelm.table.frames import check_paired
 from jaxelm.table.labels import encode_labels, learn_labels, output_names, read_labels
 
@@ -83,7 +83,6 @@ def accuracy(predicted: Table, y: Table) -> Array:
     return jnp.asarray(array_module(predicted, y).where(valid, predicted == y, np.nan).mean())
 
 
-@lenient
 def log_loss(probabilities: ArrayLike, y: Table) -> Array:
     """The mean of `−log p`, where `p` is the probability given to a row's label.
 
@@ -99,12 +98,9 @@ def log_loss(probabilities: ArrayLike, y: Table) -> Array:
         >>> print(f"{je.metrics.log_loss([[0.5, 0.5], [0.2, 0.8]], [0, 1]):.3f}")
         0.458
     """
-    xp, probabilities, y = _probabilities_and_labels(probabilities, y)
-    given = probabilities[xp.arange(len(y)), y.astype(int)]
-    return jnp.asarray(-xp.log(given.clip(epsilon(given))).mean())
+    return _log_loss(*_probabilities_and_labels(probabilities, y))
 
 
-@lenient
 def calibration_error(probabilities: ArrayLike, y: Table, *, bins: int = 15) -> Array:
     """The expected calibration error: how far confidence is from accuracy.
 
@@ -124,13 +120,24 @@ def calibration_error(probabilities: ArrayLike, y: Table, *, bins: int = 15) -> 
         >>> print(f"{je.metrics.calibration_error([[0.1, 0.9], [0.1, 0.9]], [0, 1]):.3f}")
         0.400
     """
-    bins = checks.size("bins", bins)
-    xp, probabilities, y = _probabilities_and_labels(probabilities, y)
-    confidence = probabilities.max(axis=1)
+    pair = _probabilities_and_labels(probabilities, y)
+    return _calibration_error(*pair, bins=checks.size("bins", bins))
+
+
+@staged()
+def _log_loss(probabilities: Any, y: Any) -> Array:
+    xp = array_module(probabilities, y)
+    given = _nan_where_bad(probabilities, y)[xp.arange(len(y)), y.astype(int)]
+    return jnp.asarray(-xp.log(given.clip(epsilon(given))).mean())
+
+
+@staged("bins")
+def _calibration_error(probabilities: Any, y: Any, bins: int) -> Array:
+    xp, confidence = array_module(probabilities, y), _nan_where_bad(probabilities, y).max(axis=1)
     gaps = (probabilities.argmax(axis=1) == y) - confidence
     # `fmin` puts a row of NaN in the last interval, where a histogram would drop it.
     totals, _ = xp.histogram(xp.fmin(confidence * bins, bins), bins, (0, bins), weights=gaps)
-    return jnp.asarray(abs(totals).sum() / len(gaps), gaps.dtype)
+    return jnp.asarray(abs(totals).sum() / len(y), gaps.dtype)
 
 
 def _is_whole(values: Any) -> Any:
@@ -147,11 +154,8 @@ def _same_shape(predicted: Any, y: Any) -> tuple[Any, Any]:
     return predicted, y
 
 
-def _probabilities_and_labels(probabilities: Any, y: Any) -> tuple[Any, Any, Any]:
-    """The module that suits them, the probabilities, and the labels as indices.
-
-    A row of probabilities becomes NaN if it holds one, or if it or its label is traced and bad.
-    """
+@lenient
+def _probabilities_and_labels(probabilities: Any, y: Any) -> tuple[Any, Any]:
     given = checks.as_array("probabilities", probabilities)
     if given.ndim != 2 or given.size == 0:
         raise ValueError(
@@ -159,13 +163,20 @@ def _probabilities_and_labels(probabilities: Any, y: Any) -> tuple[Any, Any, Any
             "as from predict_proba."
         )
     # NumPy reduces a few columns many times faster if each lies together in memory.
-    given = given.T.copy().T
-    # A hundredth leaves room for probabilities that were rounded, or kept in half precision.
-    totals = given.sum(axis=1, keepdims=True)
-    proper = (given >= 0) & (abs(totals - 1) <= 0.01)
+    given = given.astype(float_type(given)).T.copy().T
     expected = "rows of zeros or more that sum to 1, as from predict_proba"
-    checks.require("probabilities", given, lambda xp, _: proper | xp.isnan(totals), expected)
-    y = as_targets(learn_labels(y, given.shape[1])[0], *given.shape)
-    xp = array_module(given, y)
-    valid = proper.all(axis=1) & xp.isin(y, np.arange(given.shape[1]))
-    return xp, xp.where(valid[:, None], given.astype(float_type(given)), np.nan), y
+    checks.require("probabilities", given, lambda xp, p: ~_improper(p), expected)
+    return given, as_targets(learn_labels(y, given.shape[1])[0], *given.shape)
+
+
+def _improper(probabilities: Any) -> Any:
+    # A hundredth leaves room for probabilities that were rounded, or kept in half precision.
+    return (probabilities < 0) | (abs(probabilities.sum(axis=1, keepdims=True) - 1) > 0.01)
+
+
+def _nan_where_bad(probabilities: Any, y: Any) -> Any:
+    """The probabilities, with NaN throughout a row that holds one, or is traced and bad."""
+    xp = array_module(probabilities, y)
+    bad = (_improper(probabilities) | xp.isnan(probabilities)).any(axis=1)
+    bad |= ~xp.isin(y, np.arange(probabilities.shape[1]))
+    return xp.where(bad[:, None], np.nan, probabilities)

@@ -81,6 +81,17 @@ class TestFourDevices:
         self.model = je.Model(self.basis, np.float32(rng.normal(size=UNITS)), np.float32(0))
         self.features = np.asarray(je.features(self.basis, self.x))
 
+    def test_scores_and_intervals_take_rows_on_a_mesh(self, rng):
+        def answers(x, y, chances, labels):
+            bounds = je.predict_interval(self.model, self.x[:1], held_out=(x, y), adaptive=True)
+            scores = je.metrics.log_loss, je.metrics.calibration_error
+            return np.append(bounds, [score(chances, labels) for score in scores])
+
+        rows = self.x[:64], self.y[:64], rng.dirichlet([1, 1], 64), rng.integers(2, size=64)
+        mesh = jax.make_mesh((4,), ("devices",), (AxisType.Explicit,))
+        placed = jax.device_put(rows, jax.NamedSharding(mesh, jax.P("devices")))
+        np.testing.assert_allclose(answers(*placed), answers(*rows), rtol=1e-4)
+
     def test_the_measure_sees_gathered_rows(self):
         assert spread(AxisType.Auto, lambda y: y.sort(), self.y)[1] >= ROWS
 
