@@ -66,7 +66,7 @@ def test_strict_promotion_and_the_transfer_guard_change_nothing(name):
 LONG = np.tile(X, (400, 1)), np.tile(Y, 400)
 LONG_CALLS = {
     (sketch, "_gram_pass"): lambda: je.fit(BASIS, *LONG, alpha=1.0, method="sketch")[0].coef,
-    (summary, "_absorb_rows"): lambda: je.fit(BASIS, *LONG, alpha=1.0, method="qr")[0].coef,
+    (summary, "moments_of"): lambda: je.fit(BASIS, *LONG, alpha=1.0, method="qr")[0].coef,
     (clustering, "_step"): lambda: je.basis.kmeans(KEY, X, 4).centers,
     (dual, "_take_steps"): lambda: je.fit_svm(X, Y > 0, gamma=1.0)[0].coef,
     (softmax, "_newton_step"): lambda: je.fit_softmax(BASIS, X, Y > 0, classes=2)[0].coef,
@@ -76,7 +76,6 @@ LONG_CALLS = {
 @pytest.mark.parametrize(("module", "stage"), LONG_CALLS, ids=[name for _, name in LONG_CALLS])
 @pytest.mark.usefixtures("no_collection")
 def test_ctrl_c_is_heard_between_the_stages_of_a_long_fit(module, stage, monkeypatch):
-    monkeypatch.setattr(summary, "_LONG_WORK", 0)
     run, original, calls = LONG_CALLS[module, stage], getattr(module, stage), []
 
     def counted(*args, **kwargs):
@@ -99,8 +98,7 @@ def test_ctrl_c_is_heard_between_the_stages_of_a_long_fit(module, stage, monkeyp
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-def test_qr_block_by_block_gives_the_ridge_solution(monkeypatch, intercept):
-    monkeypatch.setattr(summary, "_LONG_WORK", 0)
+def test_qr_block_by_block_gives_the_ridge_solution(intercept):
     x, y = LONG[0], LONG[1] + np.linspace(0, 1, len(LONG[1]), dtype=np.float32)
     model, info = je.fit(BASIS, x, y, alpha=1.0, intercept=intercept, method="qr")
     coef, _ = references.ridge(je.features(BASIS, x), y, 1.0, intercept=intercept)

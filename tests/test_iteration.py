@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxelm as je
-from jaxelm.linalg import solver
 from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.step1_summarise import sketch
 from jaxelm.linalg.step4_correct import iteration
 from jaxelm.linalg.step4_correct.iteration import best_compression
 from jaxelm.runtime import placement
@@ -21,9 +21,15 @@ ROWS, UNITS = 30_001, 96
 @pytest.fixture(autouse=True)
 def whole_passes(monkeypatch):
     """Sends these small problems down the route of large ones, and lists its fallbacks."""
-    calls, whole = [], solver._solve
+    calls, by_sketch = [], sketch.by_sketch
+
+    def noting(problem):
+        if problem.expand.func is not iteration._mix:
+            calls.append(problem)
+        return by_sketch(problem)
+
     monkeypatch.setattr(iteration, "best_compression", lambda problem: 4)
-    monkeypatch.setattr(solver, "_solve", lambda *args: calls.append(1) or whole(*args))
+    monkeypatch.setattr(sketch, "by_sketch", noting)
     return calls
 
 

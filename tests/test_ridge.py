@@ -30,6 +30,14 @@ def test_matches_scikit_learn(rng, dtype, shape, method):
     assert distance(coef, peer.coef_.T) < 100 * np.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("method", ["auto", "sketch", "cholesky"])
+def test_targets_whose_squares_underflow_are_solved(rng, method):
+    a, b, weights = problem(rng, TALL)
+    coef, info = je.ridge(a, np.float32(1e-25) * b, 0.3, weights=weights, method=method)
+    assert info.ok
+    assert distance(1e25 * np.float64(coef), references.ridge(a, b, 0.3, weights)[0]) < 1e-5
+
+
 def test_a_penalty_for_each_output_and_weights_for_each_column(rng):
     a, b, _ = problem(rng, TALL)
     factors = np.r_[0, 0, rng.uniform(0, 9, 22)]

@@ -132,13 +132,13 @@ def test_a_list_of_masked_rows_is_refused():
 
 
 def test_the_error_estimate_holds_if_an_accelerator_adds_terms_one_by_one(monkeypatch):
-    def one_by_one(a, b):
+    def one_by_one(a, b, least):
         assert a.shape[1] <= 2048
-        start = jnp.zeros((len(a), len(b)), a.dtype)
-        return jax.lax.scan(lambda sum, row: (sum + jnp.outer(*row), None), start, (a.T, b.T))[0]
+        start = jnp.zeros((len(a), b.shape[1]), a.dtype)
+        return jax.lax.scan(lambda sum, row: (sum + jnp.outer(*row), None), start, (a.T, b))[0]
 
     monkeypatch.setattr(placement, "_HOST_PLATFORM", None)
-    monkeypatch.setattr(products, "_block", one_by_one)
+    monkeypatch.setattr(products, "thin_matmul", one_by_one)
     # No other test has this shape, so no program that is compiled here is used again.
     a = np.float32(1 + RNG.normal(size=(131_072, 11)) / 8)
     b = a @ np.float32(RNG.normal(size=11))

@@ -102,15 +102,15 @@ class TestFourDevices:
         np.testing.assert_allclose(values, self.features @ self.model.coef, atol=1e-5)
 
     @pytest.mark.parametrize(
-        ("kind", "method", "summaries"),
-        [(AxisType.Explicit, "sketch", 1), (AxisType.Auto, "qr", 4)],
+        ("kind", "method", "most"),
+        [(AxisType.Explicit, "sketch", 1024 * WIDTH), (AxisType.Auto, "qr", 4 * WIDTH**2)],
     )
-    def test_fit_sends_only_summaries(self, kind, method, summaries):
+    def test_fit_sends_only_summaries_and_a_sample(self, kind, method, most):
         def fit(x, y, weights):
             return je.fit(self.basis, x, y, weights=weights, alpha=0.1, method=method)
 
         (model, info), sent = spread(kind, fit, self.x, self.y, self.weights)
-        assert info.ok and model.coef.is_fully_replicated and 0 < sent <= summaries * WIDTH**2
+        assert info.ok and model.coef.is_fully_replicated and 0 < sent <= most
         expected = reference(self.features, self.y, 0.1, self.weights)
         assert distance(je.predict(jax.device_get(model), self.x), expected) < 1e-4
 

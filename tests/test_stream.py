@@ -291,12 +291,27 @@ def test_misuse():
 
 
 @pytest.mark.parametrize("rank", [50, 20])
-def test_a_wide_triangle_takes_in_rows_panel_by_panel(rng, monkeypatch, rank):
-    monkeypatch.setattr(moments, "_PANEL", 16)
-    rows = references.conditioned(rng, 200, 50, 1e3, rank)
+@pytest.mark.parametrize("factor", [1, 1e4], ids=["like rows", "far larger rows"])
+def test_a_triangle_takes_in_rows_as_accurately_as_qr(rng, rank, factor):
+    rows = references.conditioned(rng, 800, 50, 1e5, rank)
     rows[:, 3] = 0
-    top = np.linalg.qr(rows[:80], mode="r")
-    found = np.float64(jax.jit(moments._by_panels)(top, rows[80:].T))
+    rows[400:, 7] *= factor
+    top = np.linalg.qr(rows[:400], mode="r")
+    found = np.float64(add_rows(top, rows[400:]))
     assert not np.tril(found, -1).any()
-    np.testing.assert_allclose(*np.linalg.svdvals([found, np.linalg.qr(rows, "r")]), atol=3e-7)
+    lengths = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
+    wanted = np.linalg.svdvals(rows / lengths)
+    np.testing.assert_allclose(np.linalg.svdvals(found / lengths), wanted, atol=3e-7, rtol=1e-6)
     assert references.distance(found.T @ found, rows.T @ rows) < 1e-6
+
+
+add_rows = jax.jit(moments._add_rows)
+
+
+def test_many_units_choose_their_penalty_as_the_batch_fit_does():
+    _, x, y = problem()
+    basis = je.basis.random(jax.random.key(0), x, 520)
+    model, info = stream.fit(basis, x[:4096], y[:4096])
+    assert info.ok and info.alpha == pytest.approx(je.fit(basis, x[:4096], y[:4096])[1].alpha)
+    expected = reference(je.features(basis, x[:4096]), y[:4096], info.alpha)
+    assert distance(je.predict(model, x[:4096]), expected) < 2e-5

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxelm as je
+from jaxelm.readout import covariance
 from tests import references
 
 TALL, WIDE = (30, 6), (12, 20)
@@ -100,16 +101,37 @@ def test_the_deviation_has_a_gradient_in_the_basis_the_penalty_and_the_weights(r
     np.testing.assert_allclose(found, references.slopes(wanted, start).T, rtol=2e-3, atol=1e-4)
 
 
-def test_a_derivative_that_is_not_known_is_nan(rng):
+def test_a_streams_posterior_and_an_improper_one_have_gradients(rng):
     x, y, w, new = sample(rng, TALL)
     x[:, 1] = x[:, 0]
     new[:, 1] = new[:, 0]
     basis = je.basis.linear(x, standardize=False)
 
+    def deviations(numbers):
+        rows, weights = x * numbers[0], w * (1 + numbers[1] * w)
+        both = (
+            streamed(basis, rows, y, weights, alpha=2.0),
+            posterior_of(rows, y, weights, alpha=0.0),
+        )
+        return [je.predict_std(posterior, new).sum() for posterior, _ in both]
+
+    def wanted(numbers):
+        rows, weights = np.float64(x) * numbers[0], w * (1 + numbers[1] * w)
+        # Without a penalty, the copied column changes no prediction.
+        both = bayes(rows, y, weights, new, 2.0), bayes(rows[:, 1:], y, weights, new[:, 1:], 0.0)
+        return np.array([np.sqrt(1 + variance).sum() * noise.sum() for _, noise, variance in both])
+
+    start = np.float32([1, 0.1])
+    found = jax.jit(jax.jacrev(deviations))(start)
+    np.testing.assert_allclose(found, references.slopes(wanted, start).T, rtol=2e-3, atol=1e-4)
+
+
+def test_a_derivative_that_is_not_known_is_nan(rng, monkeypatch):
+    monkeypatch.setattr(covariance, "MOST_DENSE_UNITS", 0)
+    x, y, w, new = sample(rng, (3, 7))
+
     def deviations(w):
-        state = je.stream.update(je.stream.init(basis, x, y), x, y, weights=w)
-        both = je.stream.posterior(state, alpha=2.0), posterior_of(x, y, w, alpha=0.0)
-        return [je.predict_std(posterior, new) for posterior, _ in both]
+        return je.predict_std(posterior_of(x, y, w, alpha=1.0, noise=1.0)[0], new)
 
     assert np.isnan(jax.jit(lambda w: jax.jvp(deviations, (w,), (w,))[1])(w)).all()
 

@@ -14,9 +14,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, safe_sqrt
+from jaxelm.linalg.products import epsilon, identity, matmul, nonzero, norm, safe_sqrt
 from jaxelm.linalg.step2_factor.triangular import nullity
-from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.linalg.step4_correct.iteration import invert, precondition, residual_moments
 from jaxelm.runtime.chunks import chunk_rows
@@ -80,26 +79,34 @@ def whitened_factor(
     drift = intercept * sums / problem.weights.sum()
     gram += matmul(root * diagonal[None], root.T)
     gram -= jnp.outer(matmul(root, drift), matmul(root, sums))
+    # This is the identity already, but for rounding and for the directions that `root` leaves out.
+    gram += identity(gram) - lax.stop_gradient(gram)
     return jnp.linalg.cholesky(gram), means[0] + drift
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _unknowns(
     intercept: bool, from_gram: bool, solution: Solution, inputs: tuple[Problem, Array]
 ) -> Unknowns:
     """The solution's coefficients and centred intercept, with their implicit derivative."""
     # The intercept is zero. It is made from the solution, so that `vmap` batches it
     # as it batches its derivative.
-    return solution.coef, jnp.minimum(solution.residual, 0)
+    value = solution.coef, jnp.minimum(solution.residual, 0)
+    formula = functools.partial(_newton_step, intercept, from_gram)
+    return derived_as(formula, value, (inputs,), (solution, inputs))
 
 
-@functools.partial(_unknowns.defjvp, symbolic_zeros=True)
-def _unknowns_jvp(
-    intercept: bool, from_gram: bool, primals: Any, tangents: Any
-) -> tuple[Unknowns, Unknowns]:
-    """Solves `Hessian · change = side`, where `side` is the change in the negative gradient."""
-    solution, (problem, diagonal) = primals
-    unknowns = _unknowns(intercept, from_gram, *primals)
+def _newton_step(
+    intercept: bool,
+    from_gram: bool,
+    moved: tuple[Problem, Array],
+    solution: Solution,
+    inputs: tuple[Problem, Array],
+) -> Unknowns:
+    """How far the unknowns move with the `inputs`, to first order: `Hessian⁻¹ · (−gradient)`.
+
+    The gradient is that of the `moved` inputs. Higher derivatives reach the Hessian too.
+    """
+    (problem, diagonal), unknowns = inputs, _unknowns(intercept, from_gram, solution, inputs)
     inverse, means = solution.inverse, solution.means
     beyond_span = _gain_beyond_span(solution)
     may_be_undetermined = inverse.null is not None or inverse.span is not None
@@ -107,39 +114,31 @@ def _unknowns_jvp(
 
     def downhill(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
         gradient, total, turning, _ = residual_moments(problem, means, at, dual)
-        return (gradient - diagonal[:, None] * at[0], total if intercept else -at[1]), turning
+        # One array, because JAX cannot transpose a solve when part of its side is constant.
+        return jnp.vstack([gradient - diagonal[:, None] * at[0], total]), turning
 
     def hessian_times(step: Array) -> Array:
         flat = problem._replace(targets=jnp.zeros_like(problem.targets) + means[1][None])
-        return -jnp.vstack(downhill(flat, diagonal, (step[:-1], step[-1]))[0])
+        return -downhill(flat, diagonal, (step[:-1], step[-1]))[0]
 
     def solve(_: Any, side: Array) -> Array:
-        rough = solution.estimate.distortion > tolerance(side.dtype)
-        return (
-            invert(hessian_times, approximate_inverse, side, rough)
-            if from_gram
-            else approximate_inverse(side)
-        )
-
-    def approximate_inverse(side: Array) -> Array:
+        if from_gram:
+            return invert(problem, solution, diagonal[:, None], intercept, side)
         step = precondition(solution, intercept, side)
         if inverse.span is None:
             return step
         return step + jnp.pad(beyond_span * inverse.undetermined(side[:-1]), ((0, 1), (0, 0)))
 
-    side, turning = _sparse_jvp(
-        lambda p: downhill(p[0], p[1], unknowns, dual), primals[1], tangents[1]
-    )
-    # One array, because JAX cannot transpose this solve when part of its side is constant.
-    change = lax.custom_linear_solve(hessian_times, jnp.vstack(side), solve, symmetric=True)
+    side, turning = downhill(*moved, unknowns, dual)
+    change = lax.custom_linear_solve(hessian_times, side, solve, symmetric=True)
     coef, constant = change[:-1], change[-1]
     if may_be_undetermined:
         # The solution of least norm stays within the span of the rows, and turns with it.
-        turns = (beyond_span == 0) if inverse.span is not None else (inverse.null.size > 0)
+        turns = (beyond_span == 0) if inverse.span is not None else (nullity(inverse) > 0)
         coef = coef + jnp.where(turns, inverse.undetermined(turning), 0)
         # The next derivative would be wrong.
         coef = coef * no_derivative(jnp.ones((), coef.dtype), unknowns[0], where=turns)
-    return unknowns, (coef, constant)
+    return coef, constant
 
 
 def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
@@ -166,19 +165,6 @@ def _gain_beyond_span(solution: Solution) -> Array:
     return jnp.where(jnp.sqrt(solution.alpha) > floor, 1 / nonzero(solution.alpha), 0)
 
 
-def _sparse_jvp(function: Any, primal: Any, tangent: Any) -> Any:
-    """The tangent of `function`, with no work spent on the leaves that do not move."""
-    leaves, structure = jax.tree.flatten(primal)
-    moving = {
-        i: t for i, t in enumerate(jax.tree.leaves(tangent)) if not isinstance(t, SymbolicZero)
-    }
-
-    def of_moving(values: dict[int, Array]) -> Any:
-        return function(jax.tree.unflatten(structure, [values.get(*e) for e in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def derived_as(formula: Callable[..., Any], value: Any, inputs: tuple, constants: tuple) -> Any:
     """`value`, which equals `formula(*inputs, *constants)` and takes its derivative from it.
@@ -191,22 +177,23 @@ def derived_as(formula: Callable[..., Any], value: Any, inputs: tuple, constants
 @functools.partial(derived_as.defjvp, symbolic_zeros=True)
 def _derived_as_jvp(formula: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     _, inputs, constants = primals
-    change = _sparse_jvp(lambda moving: formula(*moving, *constants), inputs, tangents[1])
+    # No work is spent on the leaves that do not move.
+    leaves, structure = jax.tree.flatten(inputs)
+    changes = enumerate(jax.tree.leaves(tangents[1]))
+    moving = {index: change for index, change in changes if not isinstance(change, SymbolicZero)}
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        merged = (values.get(index, leaf) for index, leaf in enumerate(leaves))
+        return formula(*jax.tree.unflatten(structure, merged), *constants)
+
+    _, change = jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
     return derived_as(formula, *primals), change
 
 
 def no_derivative(value: Tree, inputs: Any, where: Any = True) -> Tree:
     """`value`, which depends on `inputs` in an unknown way: its derivative is NaN, not zero."""
     total = sum(jnp.sum(leaf, dtype=jnp.float32) for leaf in jax.tree.leaves(inputs))
-    one = _one_with_slope(jnp.where(where, jnp.float32(jnp.nan), 0), total)
+    slope = jnp.where(where, jnp.float32(jnp.nan), 0)
+    # The one is made from the others, so that `vmap` batches it whenever it batches its tangent.
+    one = derived_as(jnp.multiply, jnp.where(slope == total, jnp.float32(1), 1), (total,), (slope,))
     return jax.tree.map(lambda leaf: leaf * one.astype(leaf.dtype), value)
-
-
-@jax.custom_jvp
-def _one_with_slope(slope: Array, total: Array) -> Array:
-    """One, whose derivative in `total` is `slope`."""
-    # Made from the arguments, so that `vmap` batches it whenever it batches its tangent.
-    return jnp.where(slope == total, jnp.float32(1), 1)
-
-
-_one_with_slope.defjvps(None, lambda change, _, slope, total: slope * change)

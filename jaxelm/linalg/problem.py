@@ -42,6 +42,10 @@ class Problem(NamedTuple):
         """The rows beside their targets, to be cut into chunks."""
         return self.rows, self.targets
 
+    def on(self, pairs: tuple[Any, Array], weights: Array) -> "Problem":
+        """The same problem on other rows, such as a chunk of its own."""
+        return Problem(self.expand, *pairs, weights)
+
     def sum(self, term: Callable[[Any, Array], Any], size: int, skip: bool = False) -> Any:
         """The sum of `term(pairs, weights)` over chunks of `size` rows, as in `sum_chunks`."""
         return sum_chunks(term, self.pairs, self.weights, size, skip)

@@ -23,11 +23,12 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
-def thin_matmul(few: Array, large: Array) -> Array:
-    """`few @ large`. XLA's loop for a single row is five times slower than its product with two."""
-    if len(few) > 1:
-        return matmul(few, large)
-    return matmul(jnp.pad(few, ((0, 1), (0, 0))), large)[:1]
+def thin_matmul(few: Array, large: Array, least: int = 2) -> Array:
+    """`few @ large`, with `few` padded to at `least` so many rows.
+
+    XLA's loop for a single row is five times slower than its product with two.
+    """
+    return matmul(jnp.pad(few, ((0, max(least - len(few), 0)), (0, 0))), large)[: len(few)]
 
 
 def gram_blocks(*parts: Array) -> list[list[Array]]:
@@ -39,20 +40,14 @@ def gram_blocks(*parts: Array) -> list[list[Array]]:
     pieces = [
         p for part, n in zip(parts, counts, strict=True) if n for p in jnp.array_split(part, n)
     ]
-    return [[_block(a, b) for b in pieces[: index + 1]] for index, a in enumerate(pieces)]
+    return [
+        [thin_matmul(a, b.T, _TINY) for b in pieces[: index + 1]] for index, a in enumerate(pieces)
+    ]
 
 
 def join_gram(blocks: list[list[Array]]) -> Array:
     """The symmetric matrix that `gram_blocks` gave half of."""
     return jnp.block([row + [low[i].T for low in blocks[i + 1 :]] for i, row in enumerate(blocks)])
-
-
-def _block(a: Array, b: Array) -> Array:
-    """`a @ b.T`, padded if it is tiny."""
-    if max(len(a), len(b)) >= _TINY:
-        return matmul(a, b.T)
-    left, right = (jnp.pad(part, ((0, _TINY - len(part)), (0, 0))) for part in (a, b))
-    return matmul(left, right.T)[: len(a), : len(b)]
 
 
 def triangulate(*blocks: Array) -> Array:

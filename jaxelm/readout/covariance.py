@@ -48,7 +48,7 @@ class Covariance(NamedTuple):
         def from_prior() -> Array:
             outside = norm(centred - matmul(self.seen, matmul(self.seen.T, centred)), axis=0)
             rounding = 100 * epsilon(mean) * (norm(values, 0) + norm(mean))
-            return jnp.where(outside > rounding, outside * self.prior, 0)
+            return outside * jnp.where(outside > rounding, self.prior, 0)
 
         rest = when(self.prior != 0, from_prior, jnp.zeros_like(values[0]))
         return jnp.hypot(norm(matmul(self.root, centred), axis=0), rest)

@@ -69,12 +69,12 @@ def ridge(
         weights: `(rows,)`. Whole numbers act as repeated rows.
         penalty_weights: `(columns,)`. A zero leaves that column unpenalised.
         method: `"auto"` takes `"qr"` for small problems and `"sketch"` for large ones.
-            `"sketch"` whitens the columns before it forms their Gram matrix, and repeats that
-            only if its error estimate asks for it. `"cholesky"` solves the plain normal
+            `"sketch"` whitens the columns before it forms their Gram matrix, and falls back on
+            `"qr"` if its error estimate asks for it. `"cholesky"` solves the plain normal
             equations: it is the fastest, squares the condition number, and is flagged where that
-            matters. `"qr"` uses Householder steps alone. `"svd"` is `"qr"` with the rank always
-            read from an SVD, which the others do only when in doubt. Every method solves a wide
-            problem by QR in the span of its rows.
+            matters. `"qr"` keeps a triangular factor of the rows, and is always stable. It reads
+            the rank from an SVD whenever that is in doubt, so `"svd"` is another name for it.
+            A wide problem is solved by QR in the span of its rows.
         max_bytes: work that needs more memory than this is refused.
 
     Returns:

@@ -111,8 +111,8 @@ def predict_std(
     `h` holds a row's centred features and `H` those of the training rows. Without a penalty, a
     row outside the span of the training rows gets infinity.
 
-    It is differentiable in `x` and in all that `fit_posterior` took. The latter derivative is NaN
-    for a stream's posterior, and for one that `observe` refuses.
+    It is differentiable in `x` and in all that the posterior was fitted on. The latter derivative
+    is NaN for a posterior that has a penalty and that `observe` refuses.
 
     Args:
         posterior: from `fit_posterior`, `stream.posterior` or `observe`.
@@ -182,9 +182,10 @@ def observe(
     # A loop of fixed length has a reverse derivative, and one that stops early skips the padding.
     count = when_traced(lambda: None, len(data.y))
     data = data.padded(COARSE) if len(data.y) > 1 else data
-    after = _observe(replace(posterior, model=model), data, count)
-    names = {"encoder": posterior.model.encoder, "labels": posterior.model.labels}
-    return replace(after, model=replace(after.model, **names))
+    (coef, offset), changes = _observe(replace(posterior, model=model), data, count)
+    return replace(
+        posterior, model=replace(posterior.model, coef=coef, intercept=offset), **changes
+    )
 
 
 def sample(key: Array, posterior: Posterior, count: int) -> Model:
@@ -249,18 +250,18 @@ def _fit_posterior(
 ) -> tuple[Posterior, FitInfo]:
     rows = data.rows(float_type(basis, data.numbers))
     problem = as_problem(basis, rows)
-    solution = solve(problem, penalty, intercept, "triangular")
+    solution = solve(problem, penalty, intercept, "qr")
     fitted = as_model(basis, solution, penalty, rows.valid, rows, data)
-    return as_posterior(*fitted, solution, penalty, when_traced(lambda: problem, None), intercept)
+    return as_posterior(*fitted, solution, when_traced(lambda: problem, None), penalty, intercept)
 
 
 @compiled("intercept", cold=True)
 def as_posterior(
-    model: Model, info: FitInfo, solution: Solution, penalty: Penalty, source: Any, intercept: bool
+    model: Model, info: FitInfo, solution: Solution, problem: Any, penalty: Penalty, intercept: bool
 ) -> tuple[Posterior, FitInfo]:
     """The posterior about a fitted model.
 
-    Derivatives come from its `source`, if that is a `Problem`. In any other source they are NaN.
+    Derivatives come from the `problem`. A plain call may leave it out, and so its number of rows.
     """
     penalty = cast(penalty, solution.length.dtype)
     diagonal, inverse = solution.diagonal(penalty)[:, 0], solution.inverse
@@ -268,13 +269,13 @@ def as_posterior(
     # The hat matrix's trace is the rank less this shrinkage.
     shrinkage = _shrinkage(inverse.root(), diagonal)
     parts = spread.root, solution.means[0], intercept / jnp.sqrt(solution.total), shrinkage
-    if known := isinstance(source, Problem):
+    if problem:
         formula = functools.partial(_from_rows, intercept)
-        parts = derived_as(formula, parts, (source, diagonal), (spread.root, solution.means))
+        parts = derived_as(formula, parts, (problem, diagonal), (spread.root, solution.means))
     root, mean = parts[:2]
-    mean_deviation, shrinkage = no_derivative(
-        parts[2:], (source, penalty), not known or spread.prior != 0
-    )
+    # Where a finite prior fills in for what the root leaves out, its turning is not known.
+    unknown = (spread.prior > 0) & (spread.prior < jnp.inf)
+    mean_deviation, shrinkage = no_derivative(parts[2:], (problem, penalty), unknown)
 
     noise = solution.noise(penalty)
     if penalty.noise is None:
@@ -311,11 +312,12 @@ def _predict_std(shared: tuple[Posterior, Array], rows: tuple[Inputs, Array | No
     noise = jnp.where(with_noise, 1 if weights is None else lax.rsqrt(weights.astype(dtype)), 0)
     total = jnp.hypot(curve, noise.astype(dtype))
     total = jnp.where(jnp.isfinite(x.value).all(axis=1), total, jnp.nan)
-    return jnp.outer(total, posterior.noise).reshape(len(total), *posterior.noise.shape)
+    return jnp.multiply.outer(total, posterior.noise)
 
 
 @compiled()
-def _observe(posterior: Posterior, data: Data, count: Any) -> Posterior:
+def _observe(posterior: Posterior, data: Data, count: Any) -> tuple[Any, dict[str, Any]]:
+    """The new coefficients and intercept, and the other attributes that change."""
     model, inverse = posterior.model, posterior.inverse
     rows = data.rows(posterior.mean.dtype)
     sound = all_finite(rows) & (rows.weights >= 0).all() & (inverse.prior == 0)
@@ -327,11 +329,7 @@ def _observe(posterior: Posterior, data: Data, count: Any) -> Posterior:
 
     readout = model.coef.reshape(len(model.coef), -1), model.intercept.ravel()
     state = Running(*readout, posterior.mean, posterior.level, inverse.root), inverse.remainder
-    count = len(data.y) if count is None else count
-    now, remainder = step(0, state) if len(data.y) == 1 else lax.fori_loop(0, count, step, state)
-    coef, offset = now.coef.reshape(model.coef.shape), now.intercept.reshape(model.intercept.shape)
-    model, inverse = (
-        replace(model, coef=coef, intercept=offset),
-        inverse._replace(root=now.root, remainder=remainder),
-    )
-    return replace(posterior, model=model, mean=now.mean, level=now.level, inverse=inverse)
+    now, remainder = lax.fori_loop(0, len(data.y) if count is None else count, step, state)
+    readout = now.coef.reshape(model.coef.shape), now.intercept.reshape(model.intercept.shape)
+    inverse = inverse._replace(root=now.root, remainder=remainder)
+    return readout, {"mean": now.mean, "level": now.level, "inverse": inverse}

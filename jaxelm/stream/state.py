@@ -5,7 +5,8 @@ however few the rows, so small chunks first wait in a buffer, and are absorbed t
 """
 
 from dataclasses import field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,14 @@ from jaxelm.basis.base import STATIC, Basis, count_units, evaluate
 from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.status import Outcome, Status, combine, first_failure
 from jaxelm.core.trees import all_finite, record, select, zeros_like
-from jaxelm.linalg.step1_summarise.moments import Moments
-from jaxelm.runtime.chunks import fold_chunks
+from jaxelm.linalg.step1_summarise.moments import (
+    Moments,
+    as_block,
+    moments_of,
+    tally_weights,
+)
+from jaxelm.readout.fitting import as_problem
+from jaxelm.runtime.sharding import device_count
 from jaxelm.runtime.stages import compiled, when
 from jaxelm.stream.reservoir import Reservoir
 from jaxelm.table.encoding import Encoder
@@ -32,17 +39,6 @@ _ADDITIONS = 16
 _SAMPLE_ROWS = 4096
 # The buffer holds at least this many rows, and at least as many as the factor has columns.
 WAITING_ROWS = 256
-
-
-class _Absorbed(NamedTuple):
-    """All that is kept of some absorbed rows: their moments, and a classifier's sample of them."""
-
-    moments: Moments
-    reservoir: Reservoir | None
-
-    def join(self, other: Any) -> "_Absorbed":
-        reservoir = self.reservoir and self.reservoir.join(other.reservoir)
-        return _Absorbed(self.moments.join(other.moments), reservoir)
 
 
 @record
@@ -140,13 +136,14 @@ def add_chunk(state: State, data: Data, forget: Array) -> State:
 
     if len(weights) > len(state.memory):
         # The chunk is larger than the buffer, and is absorbed at once.
-        absorbed = _absorb(state, rows, memory)
-        finite = all_finite(absorbed)
-        state = select(valid & finite, _add(_faded(state, fade), absorbed), state)
+        after = _absorb(_faded(state, fade), rows, memory)
+        finite = all_finite(after.levels)
+        state = select(valid & finite, after, state)
     else:
         finite = all_finite(jnp.where(weights[:, None] > 0, evaluate(state.basis, x), 0))
         count = jnp.where(valid & finite, arrivals[-1], 0)
-        state = _faded(_make_room(state, count), jnp.where(valid & finite, fade, 1))
+        state = when(state.filled + count > len(state.memory), partial(_flushed, state), state)
+        state = _faded(state, jnp.where(valid & finite, fade, 1))
         # Rows that must not enter the buffer get a place beyond its end, and are dropped.
         slots = jnp.where((weights > 0) & (count > 0), state.filled + arrivals - 1, 2**30)
         waiting, memory = jax.tree.map(
@@ -173,17 +170,16 @@ def join(a: State, b: State) -> State:
     same = jnp.array([jnp.array_equal(*pair) for pair in pairs], bool).all()
     # The heavier stream keeps its partial factors, so many merges round no more than updates.
     heavy, light = select(a.weight >= b.weight, (a, b), (b, a))
-    both = _add(heavy, gather(light))
+    both = _add(heavy, *gather(light))
     both = replace(both, status=combine(a.status, b.status), skipped=a.skipped + b.skipped)
     return select(same, both, _with_status(a, jnp.int32(Status.BAD_INPUT.value)))
 
 
-def gather(state: State) -> _Absorbed:
+def gather(state: State) -> tuple[Moments, Reservoir | None]:
     """The moments and the sample of all rows, the waiting ones included."""
-    partials, reservoir = _after_forgetting(state)
-    moments, recent = _absorb(state, state.waiting, state.memory)
-    moments = lax.scan(lambda total, partial: (total.join(partial), None), moments, partials)[0]
-    return _Absorbed(moments, reservoir and reservoir.join(recent))  # type: ignore[arg-type]
+    # When the count of additions comes to zero, every partial factor is carried into the last.
+    state = _flushed(replace(state, additions=jnp.int32(-1)))
+    return _level(state.levels, -1), state.reservoir
 
 
 def _with_status(state: State, status: Array) -> State:
@@ -197,59 +193,44 @@ def _faded(state: State, factor: Array) -> State:
     return replace(state, fade=factor * state.fade, memory=factor * state.memory)
 
 
-def _after_forgetting(state: State) -> tuple[Moments, Reservoir | None]:
-    """The partial factors and the sample, with `state.fade` applied to them."""
-    return state.levels.faded(state.fade), state.reservoir and state.reservoir.faded(state.fade)
+def _flushed(state: State) -> State:
+    """The state with its waiting rows absorbed."""
+    added = _absorb(state, state.waiting, state.memory)
+    return replace(added, memory=jnp.zeros_like(state.memory), filled=0 * state.filled)
 
 
-def _make_room(state: State, count: Array) -> State:
-    """Absorbs the waiting rows, if the buffer has no room for `count` more."""
-
-    def flushed() -> State:
-        added = _add(state, _absorb(state, state.waiting, state.memory))
-        return replace(added, memory=jnp.zeros_like(state.memory), filled=0 * state.filled)
-
-    return when(state.filled + count > len(state.memory), flushed, state)
-
-
-def _absorb(state: State, rows: Rows, memory: Array) -> _Absorbed:
-    """What is kept of these rows alone, with their weights multiplied by `memory`."""
-
-    def step(total: _Absorbed, chunk: Any, weights: Array) -> _Absorbed:
-        (x, targets, memory), (moments, reservoir) = chunk, total
-        columns = jnp.concatenate([evaluate(state.basis, x).T, targets.T])
-        offered = Reservoir(Rows(x, targets, weights * memory), jnp.zeros_like(state.fade))
-        moments = moments.absorb(columns, weights, memory)
-        return _Absorbed(moments, reservoir and reservoir.join(offered))
-
-    start = zeros_like(_Absorbed(_partial(state.levels, 0), state.reservoir))
-    parts = rows.x, rows.targets, memory
-    return fold_chunks(step, start, parts, rows.weights, block_rows(state), _Absorbed.join)
+def _absorb(state: State, rows: Rows, memory: Array) -> State:
+    """The state with these rows absorbed, their weights multiplied by `memory`."""
+    remembered, size = rows._replace(weights=rows.weights * memory), block_rows(state)
+    problem = as_problem(state.basis, remembered)
+    # One block goes straight into the first partial factor. More make a triangle of their own.
+    one_block = len(memory) <= size and device_count(rows) == 1
+    moments = as_block(problem) if one_block else moments_of(problem, size, skip=False)
+    moments = moments._replace(tally=tally_weights(rows.weights, memory))
+    return _add(state, moments, Reservoir(remembered, jnp.zeros_like(state.fade)))
 
 
-def _add(state: State, absorbed: _Absorbed) -> State:
+def _add(state: State, moments: Moments, sample: Any) -> State:
     """Adds to the first partial factor, and carries each that is full into the next."""
-    partials, reservoir = _after_forgetting(state)
-    first, reservoir = _Absorbed(_partial(partials, 0), reservoir).join(absorbed)
-    partials = _with_partial(partials, 0, first)
-    additions = state.additions + 1
+    partials, additions = state.levels.faded(state.fade), state.additions + 1
+    reservoir = state.reservoir and state.reservoir.faded(state.fade).join(sample)
+    first = _level(partials, 0).join(moments)
 
-    def carry(index: Array, partials: Moments) -> Moments:
-        def carried() -> Moments:
-            full = _partial(partials, index - 1)
-            added = _with_partial(partials, index, _partial(partials, index).join(full))
-            return _with_partial(added, index - 1, zeros_like(full))
+    def carry(lower: Moments, index: Array) -> tuple[Moments, Moments]:
+        """The partial factor at `index`, and what stays in the one below."""
+        upper = _level(partials, index)
 
-        return when(additions % _ADDITIONS**index == 0, carried, partials)
+        def carried() -> tuple[Moments, Moments]:
+            # An empty factor is simply replaced.
+            return when(upper.tally[0] > 0, lambda: upper.join(lower), lower), zeros_like(lower)
 
-    partials = lax.fori_loop(1, len(partials.triangle), carry, partials)
+        return when(additions % _ADDITIONS**index == 0, carried, (upper, lower))
+
+    last, others = lax.scan(carry, first, jnp.arange(1, _PARTIAL_FACTORS))
+    levels = jax.tree.map(lambda stack, part: jnp.concatenate([stack, part[None]]), others, last)
     fade = jnp.ones_like(state.fade)
-    return replace(state, levels=partials, additions=additions, reservoir=reservoir, fade=fade)
+    return replace(state, levels=levels, additions=additions, reservoir=reservoir, fade=fade)
 
 
-def _partial(partials: Moments, index: ArrayLike) -> Moments:
+def _level(partials: Moments, index: ArrayLike) -> Moments:
     return jax.tree.map(lambda part: part[index], partials)
-
-
-def _with_partial(partials: Moments, index: ArrayLike, partial: Moments) -> Moments:
-    return jax.tree.map(lambda part, new: part.at[index].set(new), partials, partial)

@@ -1,6 +1,5 @@
 """Starting, feeding, merging and solving a stream."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,17 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
 from jaxelm.basis.base import Basis, count_units
 from jaxelm.basis.combined import captured, warn_if_detail_is_lost
 from jaxelm.core import checks
-from jaxelm.core.data import Data, as_data
+from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.status import combine
-from jaxelm.core.trees import cast, float_type
+from jaxelm.core.trees import float_type
 from jaxelm.core.typing import Numbers, Table
-from jaxelm.linalg.solver import for_each_output, solve_moments
+from jaxelm.linalg import solver
+from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.step1_summarise.summary import Summary, exact_summary
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.model import Model
 from jaxelm.readout.fitting import as_model
@@ -26,7 +28,7 @@ from jaxelm.readout.least_squares import FitInfo, check_penalty
 from jaxelm.readout.uncertainty import Posterior, as_posterior, assume_noise
 from jaxelm.runtime.padding import padded_pieces
 from jaxelm.runtime.placement import array_module
-from jaxelm.runtime.stages import compiled, lenient, when_traced
+from jaxelm.runtime.stages import compiled, lenient, staged
 from jaxelm.stream import state as stream_state
 from jaxelm.stream.state import State
 from jaxelm.table.frames import check_paired
@@ -232,8 +234,7 @@ def posterior(
         assume_noise(penalty, noise, state.output_shape),
         checks.flag("intercept", intercept),
     )
-    source = when_traced(lambda: (state.basis, state.levels, state.waiting), None)
-    return as_posterior(*_solve(state, penalty, intercept), penalty, source, intercept)
+    return as_posterior(*_solve(state, penalty, intercept), penalty, intercept)
 
 
 def fit(
@@ -314,17 +315,31 @@ def fit(
     return solve(state, alpha=alpha, intercept=intercept, penalty_weights=penalty_weights)
 
 
-@compiled("intercept")
-def _solve(state: State, penalty: Penalty, intercept: bool) -> tuple[Model, FitInfo, Solution]:
+@staged("intercept")
+def _solve(
+    state: State, penalty: Penalty, intercept: bool
+) -> tuple[Model, FitInfo, Solution, Problem]:
+    problem, summary, sample, has_rows = _summarise(state)
+    solution = solver.solve(problem, penalty, intercept, summary=summary)
+    model, info = as_model(state.basis, solution, penalty, has_rows, sample, state)
+    return model, replace(info, status=_combine(state.status, info.status)), solution, problem
+
+
+_combine = compiled()(combine)
+
+
+@compiled()
+def _summarise(state: State) -> tuple[Problem, Summary, Rows, Array]:
+    """What a solve needs of a stream: a problem, its summary, a sample, and whether it has rows."""
     moments, reservoir = stream_state.gather(state)
-    units = count_units(state.basis, state.waiting.x)
-    solve = functools.partial(
-        solve_moments, moments, units, intercept=intercept, roundings=len(state.levels.tally)
+    problem = moments.as_problem(count_units(state.basis, state.waiting.x))
+    summary = exact_summary(*moments, roundings=len(state.levels.tally))
+    return (
+        problem,
+        summary,
+        reservoir.sample() if reservoir else state.waiting,
+        moments.tally[0] > 0,
     )
-    solution = for_each_output(solve, cast(penalty, state.fade.dtype))
-    sample = state.waiting if reservoir is None else reservoir.sample()
-    model, info = as_model(state.basis, solution, penalty, moments.tally[0] > 0, sample, state)
-    return model, replace(info, status=combine(state.status, info.status)), solution
 
 
 def _check_solvable(state: State, alpha: Any, weights: Any, outputs: tuple[int, ...]) -> Penalty:

@@ -1,23 +1,60 @@
-"""Step 1 by Householder QR: a triangle that takes in more rows, forgets old ones and joins others.
+"""Step 1 by QR: a triangle that takes in more rows, forgets old ones and joins others.
 
 The QR route, the folds of a cross-validation and streams all use it.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from jaxelm.linalg.problem import Problem
-from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, triangulate
+from jaxelm.linalg.products import (
+    gram_blocks,
+    identity,
+    join_gram,
+    matmul,
+    nonzero,
+    safe_sqrt,
+    sum_of_squares,
+    triangulate,
+)
+from jaxelm.runtime.batching import any_in_batch
 from jaxelm.runtime.chunks import fold_chunks
+from jaxelm.runtime.stages import compiled
 
-# From `_WIDE` columns on, a triangle takes in a square of rows by panels of at least `_PANEL`
-# columns, which skip its zeros. At 2,048 units that was measured to save a third of the time, and
-# nothing on a long block of rows. Narrower triangles save less than the panels take to compile.
-_WIDE, _PANEL = 2000, 256
+# Up to this many more rows than columns, Householder QR is as quick, and compiles sooner. That
+# covers the joining of two triangles, and a stream's buffer.
+_FEW_ROWS = 256
+# New rows may outweigh a triangle this many times in any of its directions, and still be added
+# through their Gram matrix. Their rounding error grows with its square root. It is a round
+# figure, not tuned.
+_MOST_GROWTH = 64
+
+
+@jax.custom_jvp
+def _add_rows(triangle: Array, rows: Array) -> Array:
+    """The triangular factor of a triangle above more rows.
+
+    Rows like the earlier ones are nearly orthogonal once they are whitened by the triangle. Their
+    Gram matrix then loses nothing, and is quicker than Householder QR. Other rows get that QR.
+    """
+    if len(rows) <= len(triangle) + _FEW_ROWS:
+        return triangulate(triangle, rows)
+    eye = identity(triangle)
+    # With a tiny pivot in place of zero, a column of zeros stays zero, and any other grows huge.
+    white = lax.linalg.triangular_solve(triangle + jnp.finfo(eye.dtype).tiny * eye, rows).T
+    gram = eye + join_gram(gram_blocks(white))
+    # NaN counts as unlike too.
+    unlike = ~(jnp.diagonal(gram) < _MOST_GROWTH).all()
+
+    def by_gram() -> Array:
+        # As a change, the product rounds the triangle once, and not once for each of its terms.
+        return triangle + matmul(jnp.linalg.cholesky(gram, upper=True) - eye, triangle)
+
+    return lax.cond(any_in_batch(unlike), lambda: triangulate(triangle, rows), by_gram)
 
 
 class Moments(NamedTuple):
@@ -26,6 +63,8 @@ class Moments(NamedTuple):
     `shift` follows the column means, so a stream may drift far from where it began.
     `tally` holds the total weight, and the numbers of positive and of fractional weights. Each row
     counts in it by how much of the row is remembered.
+
+    In a block from `as_block`, the rows themselves stand in for the `triangle`.
     """
 
     shift: Array
@@ -44,30 +83,27 @@ class Moments(NamedTuple):
         """The factor for another shift."""
         return self.triangle + self.triangle[:, :1] * jnp.pad(self.shift - shift, (1, 0))[None]
 
-    def absorb(
-        self, columns: Array, weights: Array, decay: Any = 1, centre: bool = True
-    ) -> "Moments":
-        """With more rows, given as `[matrix, targets]` transposed, and how much each is kept.
-
-        If `centre` is false, the shift stays zero, and zeros stand in for the column of ones: a
-        reflection on that would only mix large rows into small ones.
-        """
-        kept, tally = weights * decay, self.tally + tally_weights(weights, decay)
-        # A row of weight zero must add nothing, even where its features overflow.
-        columns = jnp.where(kept[None] == 0, self.shift[:, None], columns)
-        step = ((columns - self.shift[:, None]) * (kept / nonzero(tally[0]))[None]).sum(axis=1)
-        shift = lax.stop_gradient(self.shift + centre * step)
-        block = jnp.pad(columns - shift[:, None], ((1, 0), (0, 0)), constant_values=centre)
-        return Moments(shift, _factor(self.about(shift), (block * safe_sqrt(kept)[None]).T), tally)
-
-    def join(self, other: "Moments") -> "Moments":
-        """The moments of both sets of rows."""
+    def join(self, other: "Moments", factor: Callable[..., Array] = _add_rows) -> "Moments":
+        """The moments of both sets of rows. `other` may be a block."""
         tally = self.tally + other.tally
-        share = other.tally[0] / nonzero(tally[0])
-        # Starting from the heavier side keeps an outlying shift from leaving its rounding behind.
-        start, step = jnp.where(share > 0.5, other.shift, self.shift), other.shift - self.shift
-        shift = lax.stop_gradient(start + (share - (share > 0.5)) * step)
-        return Moments(shift, _factor(self.about(shift), other.about(shift)), tally)
+        means = (part.tally[0] / nonzero(tally[0]) * part.shift for part in (self, other))
+        shift = lax.stop_gradient(jnp.add(*means))
+        return Moments(shift, factor(self.about(shift), other.about(shift)), tally)
+
+    def as_problem(self, units: int) -> Problem:
+        """A few rows with the same moments, from which a stream's derivatives are taken.
+
+        They lie in pairs about the mean, as the sigma points of an unscented filter do.
+        """
+        ones, rest = self.triangle[:, 0], self.triangle[:, 1:]
+        total = nonzero(sum_of_squares(ones))
+        offset = matmul(ones, rest) / total
+        spread = (rest - jnp.outer(ones, offset)) * jnp.sqrt(len(ones) / total)
+        rows = (self.shift + offset)[None] + jnp.concatenate([spread, -spread])
+        weights = jnp.full(len(rows), total / len(rows))
+        return Problem(
+            jax.tree_util.Partial(jnp.asarray), rows[:, :units], rows[:, units:], weights
+        )
 
 
 def tally_weights(weights: Array, decay: Any = 1) -> Array:
@@ -76,49 +112,44 @@ def tally_weights(weights: Array, decay: Any = 1) -> Array:
     return (each * jnp.reshape(decay, (1, -1))).sum(axis=1)
 
 
+def as_block(problem: Problem, centre: bool = True) -> Moments:
+    """A problem's rows about their mean, not yet reduced to a triangle.
+
+    If `centre` is false, the shift is zero, and zeros stand in for the column of ones: a
+    reflection on that would only mix large rows into small ones.
+    """
+    tally = tally_weights(problem.weights)
+    mean = problem.columns(problem.pairs, problem.weights / nonzero(tally[0]))[1:].sum(axis=1)
+    shift = lax.stop_gradient(centre * mean)
+    ones, *rest = problem.parts(problem.pairs, safe_sqrt(problem.weights), shift)
+    return Moments(shift, jnp.concatenate([centre * ones, *rest]).T, tally)
+
+
+@compiled("size", "centre", "skip")
 def moments_of(
-    problem: Problem, size: int, centre: bool = True, earlier: Moments | None = None
+    problem: Problem,
+    size: int,
+    centre: bool = True,
+    earlier: Moments | None = None,
+    skip: bool = True,
 ) -> Moments:
-    """The moments of a problem's rows, taken `size` at a time, and of any `earlier` rows."""
+    """The moments of a problem's rows, taken `size` at a time, and of any `earlier` rows.
+
+    To `skip` the padding at their end rules out derivatives.
+    """
+    # A lone chunk has no earlier rows to be whitened by, so it takes Householder QR at once.
+    lone = skip and not earlier and len(problem.weights) <= size
 
     def absorb(moments: Moments, pairs: Any, weights: Array) -> Moments:
-        columns = problem.columns(pairs, jnp.ones_like(weights))[1:]
-        return moments.absorb(columns, weights, centre=centre)
+        block = as_block(problem.on(pairs, weights), centre)
+        return moments.join(block, triangulate if lone else _add_rows)
 
     start = earlier or Moments.empty(problem.width, problem.targets.dtype)
-    return fold_chunks(absorb, start, problem.pairs, problem.weights, size, Moments.join, skip=True)
+    return fold_chunks(absorb, start, problem.pairs, problem.weights, size, Moments.join, skip)
 
 
-@jax.custom_jvp
-def _factor(top: Array, bottom: Array) -> Array:
-    """The triangular factor of a triangle above more rows."""
-    if len(top) == len(bottom) >= _WIDE:
-        return _by_panels(top, bottom.T)
-    return triangulate(top, bottom)
-
-
-def _by_panels(top: Array, columns: Array) -> Array:
-    """Householder QR in wider panels than LAPACK's, and so at the speed of matrix products.
-
-    A panel's reflections act together, in the UT transform (Joffrain and others, 2006).
-    """
-    finished, width = [], len(top)
-    while len(top):
-        size = min(max(_PANEL, width // 16), len(top))
-        panel, rest = jnp.split(columns, [size])
-        raw, tau = jnp.linalg.qr(jnp.vstack([top[:size, :size], panel.T]), mode="raw")
-        corner, vectors = jnp.split(raw, [size], axis=1)
-        overlaps = matmul(vectors, vectors.T) * tau[None]
-        along = tau[:, None] * (top[:size, size:] + matmul(vectors, rest.T))
-        along = solve_triangular(overlaps, along, trans="T", unit_diagonal=True)
-        rows = jnp.hstack([jnp.triu(corner.T), top[:size, size:] - along])
-        finished.append(jnp.pad(rows, ((0, 0), (width - len(top), 0))))
-        top, columns = top[size:, size:], rest - matmul(along.T, vectors)
-    return jnp.vstack(finished)
-
-
-@_factor.defjvp
-def _factor_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+@_add_rows.defjvp
+def _add_rows_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Only `RᵀR` matters, so the tangent need not be triangular, and it exists at any rank."""
     q, triangle = _qr_without_derivative(jnp.concatenate(primals))
     return triangle, matmul(q.T, jnp.concatenate(tangents))

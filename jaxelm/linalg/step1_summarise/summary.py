@@ -1,27 +1,28 @@
 """Step 1: what the solver keeps of the rows, and how to get it by orthogonal steps alone."""
 
-import math
 from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxelm.core.trees import record
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, triangulate
-from jaxelm.linalg.step1_summarise.moments import Moments, moments_of, tally_weights
+from jaxelm.linalg.step1_summarise.moments import as_block, moments_of
 from jaxelm.runtime.blocks import fold_blocks
-from jaxelm.runtime.sharding import device_count
 from jaxelm.runtime.stages import compiled
 
-# One QR takes at most this many numbers and this many rows, which bounds its memory.
-_QR_ELEMENTS, _QR_ROWS = 2**22, 2**14
-# Each chunk rounds the triangle again, and those errors add up. So chunks grow past the bounds
-# above where there would be more than this many.
+# A chunk has at least this many rows, and four for each column: enough to outweigh the work on
+# the triangle, which is the same for any number of rows.
+_LEAST_ROWS = 2048
+# Each chunk rounds the triangle again, and those errors add up. So chunks grow where there would
+# be more than this many.
 _MOST_CHUNKS = 128
-# From this many rows × columns², the work goes block by block, so that Ctrl-C is heard.
-_LONG_WORK = 2**34
+# So many additions to a triangle count as one rounding in the error estimate, as in a stream. Each
+# moves an entry by half a unit in its last place at most, and the estimate allows for two.
+_ADDITIONS_PER_ROUNDING = 16
 
 
 class Span(NamedTuple):
@@ -74,42 +75,31 @@ class Summary:
 
 def exact_summary(shift: Array, triangle: Array, tally: Array, roundings: Any = 1) -> Summary:
     """The summary that a complete triangular factor gives."""
-    none, (zero, roundings) = triangle[:0], (jnp.asarray(n, triangle.dtype) for n in (0, roundings))
+    # NumPy makes the parts that hold nothing, so that a plain call compiles nothing for them.
+    none: Any = np.zeros((0, len(triangle)), triangle.dtype)
+    zero, roundings = np.array([0, roundings], triangle.dtype)
     return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, roundings)
 
 
 def by_qr(problem: Problem, centre: bool) -> Summary:
-    """A summary by Householder QR, chunk after chunk: always stable, and slow when large."""
-    rows, width = len(problem.weights), problem.width
-    size = max(min(_QR_ELEMENTS // width, _QR_ROWS), 4 * width, rows // _MOST_CHUNKS)
-    roundings = max(math.ceil(rows / size), device_count(problem.rows))
+    """A summary by QR, chunk after chunk: always stable, and slower than a Gram matrix."""
+    rows = len(problem.weights)
+    size = max(_LEAST_ROWS, 4 * problem.width, rows // _MOST_CHUNKS)
 
-    def absorb(earlier: Any, pairs: tuple[Any, Array], weights: Array) -> Summary:
-        return _absorb_rows(
-            Problem(problem.expand, *pairs, weights), earlier, roundings, centre, size
-        )
+    def absorb(earlier: Any, pairs: tuple[Any, Array], weights: Array) -> Any:
+        return moments_of(problem.on(pairs, weights), size, centre, earlier)
 
-    block = size if rows * width**2 >= _LONG_WORK else rows
-    return fold_blocks(absorb, None, problem.pairs, problem.weights, block)  # type: ignore[return-value]
-
-
-@compiled("centre", "size")
-def _absorb_rows(
-    problem: Problem, earlier: Any, roundings: int, centre: bool, size: int
-) -> Summary:
-    earlier = earlier and Moments(earlier.shift, earlier.rows, earlier.tally)
-    return exact_summary(*moments_of(problem, size, centre, earlier), roundings)
+    moments = fold_blocks(absorb, None, problem.pairs, problem.weights, size)
+    return exact_summary(*moments, roundings=1 + rows // size / _ADDITIONS_PER_ROUNDING)  # type: ignore[misc]
 
 
 @compiled("centre")
 def by_span(problem: Problem, centre: bool) -> Summary:
     """The summary of a wide problem in the coordinates of its span: rows² work, not units²."""
-    units, roots = problem.units, jnp.sqrt(problem.weights)
-    shares = problem.weights / problem.weights.sum()
-    shift = centre * problem.columns(problem.pairs, shares)[1:].sum(axis=1)
-    ones, columns, targets = problem.parts(problem.pairs, roots, shift)
+    units, (shift, block, tally) = problem.units, as_block(problem, centre)
+    ones, columns, targets = jnp.split(block.T, [1, 1 + units])
     shifted = norm(columns, axis=1)
-    column_norms = jnp.stack([shifted, jnp.hypot(shifted, shift[:units] * norm(roots))])
+    column_norms = jnp.stack([shifted, jnp.hypot(shifted, shift[:units] * jnp.sqrt(tally[0]))])
     # With the large columns first, Householder steps keep the detail of the small ones.
     order = jnp.argsort(-shifted)
     directions, reduced = jnp.linalg.qr(columns[order])
@@ -121,7 +111,6 @@ def by_span(problem: Problem, centre: bool) -> Summary:
     own, given = peak * jnp.sqrt(matmul((column_norms / peak) ** 2, directions**2))
     # A direction that only padding adds holds exact zeros, and so no rounding.
     sizes = own, jnp.where((reduced == 0).all(axis=1), 0, given)
-    rows = jnp.concatenate([ones * centre, reduced, targets]).T
-    shifts = jnp.concatenate([jnp.zeros_like(roots), shift[units:]])
-    summary = exact_summary(shifts, triangulate(rows), tally_weights(problem.weights))
+    triangle = triangulate(jnp.concatenate([ones, reduced, targets]).T)
+    summary = exact_summary(jnp.pad(shift[units:], (len(reduced), 0)), triangle, tally)
     return replace(summary, span=Span(directions, shift[:units], shifted, sizes))

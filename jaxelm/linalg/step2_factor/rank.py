@@ -28,17 +28,15 @@ def may_be_singular(condition: Any, scale: Array) -> Any:
     return (16 * condition * _cutoff(len(scale) ** 0.5, scale) > 1) | (condition != condition)
 
 
-def reveal(
-    factor: Triangular, roots: Array, scale: Array, can_be_singular: Array, always: bool
-) -> Triangular:
+def reveal(factor: Triangular, roots: Array, scale: Array, can_be_singular: Array) -> Triangular:
     """A regular factor that pins the null space to zero.
 
-    The SVD that this takes runs only where the factor looks singular, unless `always`. It never
-    runs if the penalty rules out that the system `can_be_singular`.
+    The SVD that this takes runs only where the factor looks singular. It never runs if
+    the penalty rules out that the system `can_be_singular`.
     """
     lengths, regular = jnp.hypot(1, roots), with_null_space(factor)
     condition = norm(factor.solve_transposed(lengths[:, None] * probes(len(roots), roots.dtype)))
-    suspect = (may_be_singular(condition, scale) | always) & can_be_singular & all_finite(factor)
+    suspect = may_be_singular(condition, scale) & can_be_singular & all_finite(factor)
 
     def pinned() -> Triangular:
         # LAPACK's SVD may never return from NaN.

@@ -12,7 +12,8 @@ from jax import Array
 from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, probes, sum_of_squares
 from jaxelm.linalg.step1_summarise.system import System
 
-# Up to this many units, a distortion is assumed to fall wholly in the weakest direction.
+# Up to this many units, a distortion is assumed to fall wholly in the weakest direction. With
+# more, measuring how it is spread often saves a second pass over the rows.
 _MANY_UNITS = 512
 
 
@@ -49,7 +50,8 @@ class Estimate(NamedTuple):
     @property
     def improvable(self) -> Array:
         """Whether a better summary would give a noticeably better answer."""
-        # Float32 asks for a little less than its tolerance. Float64 asks for many more digits.
+        # Float32 asks for three quarters of its tolerance, which leaves room for the floor. Float64
+        # asks for many more digits. A distortion of a tenth is near to making the estimates void.
         wanted = 7.5e-4 if self.floor.dtype == jnp.float32 else 3e-10
         return ~((self.excess <= wanted).all() & (self.distortion < 0.1))
 

@@ -4,20 +4,20 @@ The evidence is greatest where the penalty's value equals one noise variance for
 coefficient. That assumes a Gaussian prior. Real targets are rougher than it expects, so it takes
 their detail for noise, and the search settles for a lower value: see `_wanted_share`.
 
-A coarse scan finds the valley of greatest evidence and bisection on the slope finds its floor. That
+A coarse scan finds the valleys of minus the evidence, and bisection on the slope their floors. That
 takes a few triangular factorisations, which together cost a fraction of one SVD. Penalties lie on a
 fixed logarithmic lattice, so that rounding does not move the choice.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.core.trees import select, zeros_like
+from jaxelm.core.trees import zeros_like
 from jaxelm.linalg.products import epsilon, nonzero
 from jaxelm.linalg.step1_summarise.system import System
 from jaxelm.linalg.step3_solve.error import tolerance
@@ -35,37 +35,26 @@ _SHARE_PER_ERROR, _LEAST_SHARE, _MOST_SHARE = 12, 0.05, 0.75
 _EFFORT = {384: (4, 7), 1536: (2, 3), math.inf: (1, 1)}
 
 
-class _Valley(NamedTuple):
-    """Two lattice points with a minimum of minus the evidence between them.
+class _Search(NamedTuple):
+    """The intervals between the points of the scan, each of which may hold a valley.
 
-    `depth` is the least value seen there, and `low_spoiled` says that rounding ruined the factor at
-    the lower point.
+    Every point that is tried moves one end of its interval, to keep the downhill side. An interval
+    with no valley so shrinks to nothing.
+
+    Attributes:
+        step: how many points have been tried.
+        done: whether the last was the final one.
+        low, high: the ends of each interval, as points of the lattice.
+        low_spoiled: whether rounding ruined the factor at the lower end.
+        depth: the least score seen in each interval.
     """
 
+    step: Any
+    done: Any
     low: Array
     high: Array
     low_spoiled: Array
     depth: Array
-
-    @property
-    def narrow(self) -> Array:
-        return self.high - self.low <= 1
-
-
-class _Search(NamedTuple):
-    """The two deepest valleys so far, and what the last point showed.
-
-    A point is `spoiled` if rounding ruined its factor, and `too_low` if the minimum lies above it.
-    """
-
-    step: Array
-    done: Array
-    valley: _Valley
-    rival: _Valley
-    point: Array
-    score: Array
-    too_low: Array
-    spoiled: Array
 
 
 def choose(system: System, penalty: Penalty, solve_at: Callable[[Array], Solution]) -> Solution:
@@ -77,50 +66,39 @@ def choose(system: System, penalty: Penalty, solve_at: Callable[[Array], Solutio
     bottom, top = (jnp.round(per_decade * end) for end in decades(lengths, penalty.weights))
     stride = jnp.ceil((top - bottom) / (scans + 1))
 
-    @jax.jit
-    def read(point: Array) -> tuple[Solution, Array, Array]:
-        solution = solve_at(10 ** (point / per_decade))
-        return solution, *_score(system, solution, penalty)
+    edges = top - stride * jnp.arange(scans + 1, -1, -1, dtype=top.dtype)
+    solve_at = jax.jit(solve_at)  # One trace serves for the shapes and the loop.
 
     def advance(state: tuple[_Search, Solution]) -> tuple[_Search, Solution]:
-        last = state[0]
-        scanning, valley, rival = last.step < scans, last.valley, last.rival
-        # A valley's sides say little of its floor, so the two deepest are both bisected.
-        turn = (
-            ~scanning & valley.narrow & (rival.depth < jnp.where(rival.narrow, valley.depth, worst))
-        )
-        valley, rival = select(turn, (rival, valley), (valley, rival))
-        middle = (valley.low + valley.high) / 2
-        final = middle
+        (step, _, low, high, low_spoiled, depth), last = state
+        # A valley's sides say little of its floor, so all are bisected before one is chosen.
+        scanning, wide, middle = step < scans, high - low > 1, (low + high) / 2
+        done, deepest = ~scanning & ~wide.any(), jnp.where(high > low, depth, jnp.inf).argmin()
+        final = middle[deepest]
         if system.compression is not None:
-            too_large_by = _overestimate(system.compression, state[1], 10 ** (middle / per_decade))
+            too_large_by = _overestimate(system.compression, last, 10 ** (final / per_decade))
             final -= jnp.floor(per_decade * jnp.log10(too_large_by))
-        middle = jnp.where(valley.narrow, final, jnp.floor(middle))
-        point = jnp.where(scanning, top - (scans - last.step) * stride, middle)
-        solution, score, too_low = read(point)
+        point = jnp.where(scanning, edges[step + 1], jnp.floor(middle[wide.argmax()]))
+        solution = solve_at(10 ** (jnp.where(done, final, point) / per_decade))
+        score, too_low = _score(system, solution, penalty)
+        # A better summary could allow a lower penalty.
+        improvable = solution.improvable | (low_spoiled[deepest] & solution.finite)
 
-        spoiled, done = ~solution.estimate.reliable, ~scanning & valley.narrow
+        inside = (low <= point) & (point <= high)
+        search = _Search(
+            step + 1,
+            done,
+            jnp.where(inside & too_low, point, low),
+            jnp.where(inside & ~too_low, point, high),
+            jnp.where(inside & too_low, ~solution.estimate.reliable, low_spoiled),
+            jnp.where(inside, jnp.fmin(depth, score), depth),
+        )
+        return search, solution._replace(improvable=improvable)
 
-        # A scan has passed a valley if the slope has just turned, or if it ends still falling.
-        passed = scanning & jnp.where(too_low, last.step == scans - 1, last.too_low)
-        scanned = _Valley(last.point, top, last.spoiled, jnp.where(too_low, worst, last.score))
-        low, high, low_spoiled, depth = select(scanning, scanned, valley)
-        bounds = select(too_low, (point, high, spoiled), (low, point, low_spoiled))
-        found = _Valley(*bounds, jnp.minimum(depth, score))  # type: ignore[call-arg]
-        deepest = passed & (found.depth <= valley.depth)
-        rival = select(deepest, valley, select(passed & (found.depth < rival.depth), found, rival))
-        valley = select(jnp.where(scanning, deepest, ~done), found, valley)
-        return _Search(last.step + 1, done, valley, rival, point, score, too_low, spoiled), solution
-
-    worst, no = jnp.asarray(jnp.inf, top.dtype), jnp.bool_(False)
-    lowest, none = top - (scans + 1) * stride, _Valley(top - 1, top, no, worst)
-    start = _Search(jnp.int32(0), no, none, none, lowest, worst, ~no, no)
-    blank = zeros_like(read.eval_shape(top)[0])
-    end, solution = lax.while_loop(lambda state: ~state[0].done, advance, (start, blank))
-    # A better summary could allow a lower penalty.
-    return solution._replace(
-        improvable=solution.improvable | (end.valley.low_spoiled & solution.finite)
-    )
+    unseen = jnp.full(scans + 1, jnp.finfo(top.dtype).max)
+    start = _Search(0, False, edges[:-1], edges[1:], jnp.zeros(scans + 1, bool), unseen)
+    blank = zeros_like(jax.eval_shape(solve_at, top))
+    return lax.while_loop(lambda state: ~state[0].done, advance, (start, blank))[1]
 
 
 def _overestimate(compression: Array, near: Solution, alpha: Array) -> Array:

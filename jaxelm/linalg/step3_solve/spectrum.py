@@ -13,7 +13,8 @@ from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Solution, solve_factored
 from jaxelm.runtime.stages import when
 
-# Where the values fall steeply, all but the largest one in this many get a second SVD.
+# Where the values fall steeply, all but the largest one in this many get a second SVD. With 512
+# neurons on a few inputs, that was measured to keep penalties up to 100 times smaller unflagged.
 _LEADING_SHARE = 8
 # A value counts as zero below `_NULL` times its rounding error. One that lies within the range
 # `_UNCLEAR` of such multiples leaves the rank in doubt.
@@ -105,9 +106,9 @@ class Diagonal(NamedTuple):
 
 
 def decompose(summary: Summary, outputs: int, intercept: bool) -> Spectrum:
-    """The spectrum of a summary in triangular form."""
+    """The spectrum of an exact summary."""
     system = prepare(summary, outputs, intercept)
-    units, scale, roundoff = system.units, system.unit_scale, system.roundoff
+    units, scale = system.units, system.unit_scale
     matrix = system.rows[:, :units] * scale[None]
     # LAPACK's SVD may never return from NaN.
     right = _right_vectors(jnp.where(system.finite, matrix, 0))
@@ -118,10 +119,7 @@ def decompose(summary: Summary, outputs: int, intercept: bool) -> Spectrum:
     left = images / nonzero(values)[None]
     overlap = jnp.where(jnp.eye(units, dtype=bool), 0, matmul(left.T, left))
     sizes = norm((system.size * scale)[:, None] * right, axis=0)
-    moved = norm(matmul(system.perturbation[:, :units] * scale[None], right), axis=0)
-    # A Gram matrix's rounding moves a square, so it matters only for far smaller values.
-    moved *= roundoff * moved / nonzero(jnp.hypot(values, jnp.sqrt(roundoff) * moved))
-    rounding = jnp.hypot(epsilon(sizes) * system.roundings**0.5 * sizes, moved)
+    rounding = epsilon(sizes) * system.roundings**0.5 * sizes
     targets = matmul(left.T, system.rows[:, units:])
     return Spectrum(system, right, values, overlap, targets, rounding, summary.tally[1] - intercept)
 

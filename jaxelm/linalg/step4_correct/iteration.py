@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxelm.core.data import Rows
 from jaxelm.core.trees import select
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt, scramble, thin_matmul
@@ -38,61 +39,24 @@ _TARGETS_SHARE, _NOISE_SHARE = 2.5e-4, 0.25
 # The mean square of `scramble`, by which a sketch's Gram matrix is too large.
 _SKETCH_GAIN = 13 / 12
 
-Operator = Callable[[Array], Array]
-
 
 class Iterate(NamedTuple):
     """Where conjugate gradients stand, with a column for each output.
 
     `energy` is `residualᵀ M⁻¹ residual`, for the preconditioner `M`: about the squared error.
+    The last row of the unknowns is the intercept of the centred problem.
     """
 
     unknowns: Array
     residual: Array
     direction: Array
     energy: Array
-
-
-def _line_search(last: Iterate, image: Array) -> tuple[Array, Array]:
-    """The best unknowns along the direction, whose `image` this is, and their residual."""
-    length = (last.energy / nonzero((last.direction * image).sum(axis=0)))[None]
-    return last.unknowns + length * last.direction, last.residual - length * image
-
-
-def _next_direction(
-    last: Iterate, unknowns: Array, residual: Array, approximate_inverse: Operator
-) -> Iterate:
-    """The iterate with its next conjugate direction (Hestenes and Stiefel, 1952)."""
-    steepest = approximate_inverse(residual)
-    energy = (residual * steepest).sum(axis=0)
-    turn = jnp.where(last.energy > 0, energy / nonzero(last.energy), 0)[None]
-    return Iterate(unknowns, residual, steepest + turn * last.direction, energy)
-
-
-def invert(matrix: Operator, approximate_inverse: Operator, side: Array, rough: Array) -> Array:
-    """`matrix⁻¹ side`, within the tolerance. Steps are taken only if the inverse is too `rough`."""
-    guess = approximate_inverse(side)
-    size = nonzero(norm(safe_sqrt(jnp.abs(side)) * safe_sqrt(jnp.abs(guess)), axis=0))[None]
-    side, unit = side / size, guess / size
-    start = Iterate(0 * side, side, unit, (side * unit).sum(axis=0))
-
-    def needed(now: Iterate) -> Array:
-        return rough & (now.energy > tolerance(side.dtype) ** 2 * start.energy).any()
-
-    def step(last: Iterate) -> Iterate:
-        return select(
-            needed(last),
-            _next_direction(last, *_line_search(last, matrix(last.direction)), approximate_inverse),
-            last,
-        )
-
-    return jnp.where(rough, size * repeat(step, start, needed, 2 * _MOST_STEPS).unknowns, guess)
+    unfinished: Any
 
 
 def precondition(solution: Solution, intercept: bool, side: Array) -> Array:
     """`solution`'s inverse on `side`, whose last row belongs to the centred intercept."""
-    constant = side[-1] / solution.total if intercept else side[-1]
-    return jnp.vstack([solution.inverse(side[:-1]), constant])
+    return jnp.vstack([solution.inverse(side[:-1]), intercept * side[-1] / solution.total])
 
 
 def residual_moments(
@@ -121,22 +85,19 @@ def residual_moments(
 def best_compression(problem: Problem) -> int:
     """How many rows to add into each row of a sketch; 1 if a direct solve is as quick."""
     (rows, outputs), units = problem.targets.shape, problem.units
-    if rows * units**2 < _LEAST_WORK or problem.targets.itemsize > 4:
+    large = rows * units**2 >= _LEAST_WORK and rows >= 8 * units
+    if not (large and problem.targets.itemsize == 4 and gram_matrix_is_costly(problem)):
         return 1
-    if not gram_matrix_is_costly(problem):
-        return 1
-    # Costs for one entry of the matrix, in multiply-adds: to make the entry, to solve directly,
-    # and to take one step. A sketch with more rows for each unit needs fewer steps.
+    # Costs for one entry of the matrix, in multiply-adds, as timed on two cores: to make the entry,
+    # to solve directly, and to take one step. A sketch with more rows for each unit needs fewer.
     entry = 20 + sum(map(np.size, jax.tree.leaves(problem.expand))) / units
     direct, product = 0.7 * units + 4 * entry, entry + 8 * outputs
-
-    def time(compression: int) -> float:
-        steps = 15 / math.log(rows / compression / units)
-        return direct / compression + (2 + steps) * product
-
-    fitting = [each for each in _COMPRESSIONS if rows >= 4 * units * each]
-    best = min(fitting, key=time, default=1)
-    return best if best > 1 and time(best) < 0.75 * direct else 1
+    time, best = min(
+        (direct / each + (2 + 15 / math.log(rows / each / units)) * product, each)
+        for each in _COMPRESSIONS
+        if rows >= 4 * units * each
+    )
+    return best if time < 0.75 * direct else 1
 
 
 def compressed(problem: Problem, compression: int) -> Problem:
@@ -170,104 +131,141 @@ def _mix(expand: Callable[[Any], Array], rows: tuple[Any, Array]) -> Array:
 
 def correct(rough: Solution, problem: Problem, penalty: Penalty, intercept: bool) -> Solution:
     """From a sketch's solution to the problem's. It is `improvable` if the steps fell short."""
-
-    def moments(last: Iterate, first: bool) -> Any:
-        shared = problem.expand, rough.means, rough.length, last, first
-        size = 256 * chunk_rows(4 * problem.width, least=16)
-        return sum_blocks(_gradient_pass, shared, problem.pairs, problem.weights, size)
-
-    def step(last: Iterate, first: Any = None) -> Iterate:
-        sums = (first or moments(last, False))[0]
-        return _step(last, sums, rough, penalty, first is not None, goal, intercept)
-
-    def needed(now: Iterate) -> Array:
-        return ~xp.asarray(rough.improvable) & (xp.asarray(now.energy) > goal).any()
-
-    xp = array_module(rough)
-    coef, residual, length, floor = map(
-        xp.asarray, (rough.coef, rough.residual, rough.length, rough.estimate.floor)
-    )
-    noise = residual / length / len(problem.weights) ** 0.5
-    goal = xp.clip(_NOISE_SHARE * noise, floor, _TARGETS_SHARE) ** 2
-    unknowns = xp.pad(coef / length[None], ((0, 1), (0, 0)))
-    start = Iterate(unknowns, 0 * unknowns, unknowns, 0 * unknowns[0])
-    first = moments(start, True)
-    end = repeat(step, step(start, first), needed, _MOST_STEPS)
+    start, diagonal, goal = _begin(rough, penalty, len(problem.weights))
+    first = _moments(problem, rough, start, with_targets=True)
+    end = _descend(problem, rough, diagonal, intercept, start, first[0], goal)
+    # The factors are left behind, so that they are not copied.
     bare: Any = rough._replace(inverse=None)  # type: ignore[arg-type]
-    solution = _finish(start, end, first, goal, bare, penalty, *problem[2:], intercept)
+    solution = _finish(start, end, first, goal, bare, diagonal, problem, intercept)
     return solution._replace(inverse=rough.inverse)
+
+
+def invert(
+    problem: Problem, solution: Solution, diagonal: Array, intercept: bool, side: Array
+) -> Array:
+    """The inverse Hessian times `side`. Steps are taken only if the solution's factor is rough."""
+    guess, wanted = precondition(solution, intercept, side), tolerance(side.dtype)
+    # The steps work on numbers near one, whose squares cannot overflow.
+    size = nonzero(norm(safe_sqrt(jnp.abs(side)) * safe_sqrt(jnp.abs(guess)), axis=0))[None]
+    rough, side = solution.estimate.distortion > wanted, side / size
+    goal = jnp.where(rough, wanted**2 * (side * (guess / size)).sum(axis=0), jnp.inf)
+    end = _descend(problem, solution, diagonal, intercept, 0 * side, side, goal)
+    return jnp.where(rough, size * end.unknowns, guess)
+
+
+def _descend(
+    problem: Problem,
+    rough: Solution,
+    diagonal: Array,
+    intercept: bool,
+    start: Array,
+    moments: Array,
+    goal: Array,
+) -> Iterate:
+    """Conjugate gradients from `start`, whose `_moments` are given, down to a `goal` energy."""
+    advance = functools.partial(_step, rough, diagonal, intercept, goal)
+
+    def step(last: Iterate) -> Iterate:
+        return advance(last, _moments(problem, rough, last.direction)[0], first=False)
+
+    first = advance(Iterate(start, start, start, goal, np.True_), moments, first=True)
+    return repeat(step, first, lambda now: now.unfinished, _MOST_STEPS)
+
+
+@compiled(cold=True)
+def _begin(rough: Solution, penalty: Penalty, rows: int) -> tuple[Array, Array, Array]:
+    """The unknowns for targets of length one, the penalty on each, and the energy to reach."""
+    noise = rough.residual / rough.length / rows**0.5
+    goal = jnp.clip(_NOISE_SHARE * noise, rough.estimate.floor, _TARGETS_SHARE) ** 2
+    start = jnp.pad(rough.coef / rough.length[None], ((0, 1), (0, 0)))
+    # No steps are spent on a factor that is spoiled.
+    return start, rough.diagonal(penalty), jnp.where(rough.improvable, jnp.inf, goal)
+
+
+def _moments(problem: Problem, rough: Solution, at: Array, with_targets: bool = False) -> Any:
+    """Minus half the squared error's gradient `at` some unknowns, and that error, by one pass.
+
+    The targets are scaled to length one. Without them, the gradient is the Gram matrix times `at`.
+    """
+    shared = problem.expand, rough.means, rough.length, at, with_targets
+    size = 256 * chunk_rows(4 * problem.width, least=16)
+    return sum_blocks(_gradient_pass, shared, problem.pairs, problem.weights, size)
 
 
 @compiled()
 def _gradient_pass(shared: Any, pairs: Any, weights: Array) -> tuple[Array, Array]:
-    """The `first` call gives the initial residual and squared error; later ones give `−A·p`.
-
-    The targets are scaled to length one.
-    """
-    expand, means, length, (_, _, direction, _), first = shared
-    targets = jnp.where(first, (pairs[1] - means[1][None]) / length[None], 0)
-    problem, at = Problem(expand, pairs[0], targets, weights), (direction[:-1], direction[-1])
-    gradient, total, _, squares = residual_moments(problem, (means[0], 0 * length), at, skip=True)
+    expand, means, length, at, with_targets = shared
+    targets = jnp.where(with_targets, (pairs[1] - means[1][None]) / length[None], 0)
+    problem = Problem(expand, pairs[0], targets, weights)
+    gradient, total, _, squares = residual_moments(
+        problem, (means[0], 0 * length), (at[:-1], at[-1]), skip=True
+    )
     return jnp.vstack([gradient, total]), squares
 
 
-@compiled("intercept", cold=True)
+@compiled(cold=True)
 def _step(
+    rough: Solution,
+    diagonal: Array,
+    intercept: bool,
+    goal: Array,
     last: Iterate,
     moments: Array,
-    rough: Solution,
-    penalty: Penalty,
     first: Array,
-    goal: Array,
-    intercept: bool,
 ) -> Iterate:
-    """One step, given a `_gradient_pass`. The `first` only sets the residual and the direction."""
-    diagonal = rough.diagonal(penalty)
-    downhill = jnp.vstack([moments[:-1] - diagonal * last.direction[:-1], intercept * moments[-1]])
-    moved = select(first, (last.unknowns, downhill), _line_search(last, -downhill))
-    now = _next_direction(last, *moved, functools.partial(precondition, rough, intercept))
+    """One step (Hestenes and Stiefel, 1952), given the `_moments` of the last direction.
+
+    The `first` only sets the residual and the direction.
+    """
+    downhill = moments.at[:-1].add(-diagonal * last.direction[:-1])
+    length = jnp.where(first, 0, -last.energy / nonzero((last.direction * downhill).sum(axis=0)))
+    residual = jnp.where(first, downhill, last.residual + length[None] * downhill)
+    steepest = precondition(rough, intercept, residual)
+    energy = (residual * steepest).sum(axis=0)
+    turn = jnp.where(first, 0, energy / nonzero(last.energy))[None]
+    unknowns = last.unknowns + length[None] * last.direction
+    now = Iterate(
+        unknowns, residual, steepest + turn * last.direction, energy, (energy > goal).any()
+    )
     # In a sweep, a solve that has arrived stays where it is.
-    return select(first | (last.energy > goal).any(), now, last)
+    return select(last.unfinished, now, last)
 
 
-@compiled("centre")
+@compiled()
 def _finish(
-    start: Iterate,
+    start: Array,
     end: Iterate,
     first: tuple[Array, Array],
     goal: Array,
     rough: Solution,
-    penalty: Penalty,
-    targets: Array,
-    weights: Array,
-    centre: bool,
+    diagonal: Array,
+    problem: Problem,
+    intercept: bool,
 ) -> Any:
     """The sketch's solution, with what the steps and the true rows say in place of its own."""
-    total, positive, fractional = tally_weights(weights)
-    centred = jnp.where(weights[:, None] > 0, targets - rough.means[1][None], 0)
-    centred = centred - centre * matmul(weights[None] / total, centred)
+    total, positive, fractional = tally_weights(problem.weights)
+    mean, deviation = Rows(*problem[1:]).target_moments()
     coef, constant = jnp.split(end.unknowns * rough.length[None], [len(rough.coef)])
     means = rough.means[0], rough.means[1] + constant[0]
     # A sketch stretches no direction by much more than a factor of two.
     excess, floor = 2 * jnp.sqrt(jnp.abs(end.energy)), rough.estimate.floor
-    error = jnp.hypot(floor, excess)
-    arrived = (end.energy <= goal) & (error <= tolerance(error.dtype))
+    arrived = (end.energy <= goal) & (jnp.hypot(floor, excess) <= tolerance(floor.dtype))
     # The squared error is quadratic, so its slopes at both ends of the way give its fall exactly.
-    slopes = first[0].at[:-1].add(rough.diagonal(penalty) * end.unknowns[:-1])
-    squares = first[1] - (slopes * (end.unknowns - start.unknowns)).sum(axis=0)
+    slopes = first[0].at[:-1].add(diagonal * end.unknowns[:-1])
+    squares = first[1] - (slopes * (end.unknowns - start)).sum(axis=0)
     # Mixing rows lowers the determinant, by an amount that the Marchenko–Pastur law predicts.
     load = rough.freedom * (1 / rough.observations - 1 / positive)
     bias = rough.freedom * (math.log(_SKETCH_GAIN) - load / 2 - load**2 / 6)
     return rough._replace(
         coef=coef,
         intercept=means[1] - matmul(means[0], coef),
-        error=error,
-        estimate=rough.estimate._replace(excess=excess, distortion=jnp.ones((), error.dtype)),
+        error=jnp.hypot(floor, excess),
+        estimate=rough.estimate._replace(distortion=jnp.ones_like(total)),
         improvable=(rough.improvable | ~arrived.all()) & (rough.alpha >= 0),
         means=means,
         residual=rough.length * jnp.sqrt(jnp.maximum(squares, floor**2)),
         log_det=rough.log_det - bias,
-        length=nonzero(norm(jnp.sqrt(weights)[:, None] * centred, axis=0)),
+        length=jnp.sqrt(total) * jnp.hypot(deviation, jnp.where(intercept, 0, mean)),
         observations=jnp.where(fractional == 0, total, positive),
         total=total,
     )
