@@ -139,7 +139,7 @@ def _path(basis: Basis, data: Data, penalty: Penalty, intercept: bool) -> tuple[
         return model, PathInfo(**vars(info) | {"status": status}, loo=loo, score=score)
 
     def by_factor(alpha: Array) -> tuple[Model, PathInfo]:
-        solution = solve(problem, Penalty(alpha, factors), intercept, "triangular")
+        solution = solve(problem, Penalty(alpha, factors), intercept, "qr")
         return candidate(solution, *of_solution(problem, alpha * factors, solution, intercept))
 
     def refit(problem: Problem, alpha: Array) -> tuple[Array, ...]:

@@ -163,20 +163,6 @@ def take_rows(rows: Total, picks: Array) -> Total:
     )
 
 
-@jax.custom_batching.custom_vmap
-def per_lane(shared: Array, chunk: Array) -> Array:
-    """`shared`, with a copy in each lane of `chunk`.
-
-    A triangular solve with one matrix for all lanes would bring their rows together.
-    """
-    return shared
-
-
-@per_lane.def_vmap
-def _per_lane_batched(size: int, batched: Any, shared: Array, chunk: Array) -> tuple[Array, bool]:
-    return per_lane(shared if batched[0] else lax.broadcast(shared, (size,)), chunk), True
-
-
 def _fold(
     step: Callable[..., Total],
     start: Total,
