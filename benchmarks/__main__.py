@@ -11,6 +11,7 @@ from benchmarks.timing import in_new_process, processor, run_module
 
 COMPARISONS = ["elm", "online", "training", "selection", "clustering", "interpolation"]
 COMPARISONS += ["against_erbf"]
+COMPARISONS += ["solver"]
 
 
 def main():

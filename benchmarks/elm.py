@@ -17,7 +17,7 @@ with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
 KEY = jax.random.key(0)
 INPUTS = 8
 SIZES = [(50_000, 128), (500_000, 128), (100_000, 256), (500_000, 512), (100_000, 1024)]
-SIZES += [(50_000, 4096), (100_000, 4096)]
+SIZES += [(50_000, 4096)]
 
 
 def sample(rows, seed=0, inputs=INPUTS):
@@ -68,7 +68,7 @@ def default_fit(rows, units):
     ours, peer = take_turns(
         lambda: je.fit_elm(KEY, x, y, units=units),
         by_hpelm if units > 256 else on_best_threads(by_hpelm),
-        repeats=1 if units > 2000 else 5,
+        repeats=1 if rows * units**2 > 1e11 else 3,
     )
     model, info = ours.value
     predicted = je.predict(model, x_test)
@@ -143,24 +143,20 @@ def many_small_fits(rows, units, members=100, alpha=0.1):
         yield Result(work, size, name, ours.seconds, peer.seconds, ours.first, *errors)
 
 
-def wide_fit(rows, units, batch=2**15):
-    """The default fit beside NumPy, which is told the penalty, and a stream beside that fit."""
+def wide_fit(rows, units):
+    """The default fit beside NumPy, which is told the penalty."""
     (x, y), (x_test, y_test) = sample(rows), sample(5000, seed=1)
     model, info = je.fit_elm(KEY, x, y, units=units)
     # The plain normal equations need a larger penalty than ours.
     alpha, (w, b) = max(float(info.alpha), 1e-7 * rows * units), layer(model.basis)
-    state = je.stream.init(model.basis, x, y)
-    ours, peer, stream = take_turns(
+    ours, peer = take_turns(
         lambda: je.fit_elm(KEY, x, y, units=units),
         lambda: fit_numpy(x, y, w, b, alpha),
-        lambda: je.stream.update(state, x[:batch], y[:batch]),
         repeats=1,
     )
     errors = rmse(je.predict(model, x_test), y_test), rmse(peer.value(x_test), y_test)
     size, name = f"{rows:,} × {units}", "NumPy and syrk, float32"
-    yield Result("wide ELM fit", size, name, ours.seconds, peer.seconds, ours.first, *errors)
-    each = stream.seconds / batch, ours.seconds / rows
-    yield Result("stream.update, each row", size, "our fit", *each, stream.first)
+    return Result("wide ELM fit", size, name, ours.seconds, peer.seconds, ours.first, *errors)
 
 
 def grid(rows, units):
@@ -224,7 +220,6 @@ def run():
         yield from many_small_fits(*size)
     for size in [(1000, 64), (4000, 128), (10_000, 256)]:
         yield grid(*size)
-    for rows in (50_000, 200_000):
-        yield from wide_fit(rows, 4096)
+    yield wide_fit(50_000, 4096)
     for units in (128, 512):
         yield from prediction(units)
