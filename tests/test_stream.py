@@ -296,12 +296,12 @@ def test_a_triangle_takes_in_rows_as_accurately_as_qr(rng, rank, factor):
     rows = references.conditioned(rng, 800, 50, 1e5, rank)
     rows[:, 3] = 0
     rows[400:, 7] *= factor
-    top = np.linalg.qr(rows[:400], mode="r")
+    top = jnp.linalg.qr(np.float32(rows[:400]), mode="r")
     found = np.float64(add_rows(top, rows[400:]))
     assert not np.tril(found, -1).any()
     lengths = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
     wanted = np.linalg.svdvals(rows / lengths)
-    np.testing.assert_allclose(np.linalg.svdvals(found / lengths), wanted, atol=3e-7, rtol=1e-6)
+    np.testing.assert_allclose(np.linalg.svdvals(found / lengths), wanted, atol=3e-7 * wanted[0])
     assert references.distance(found.T @ found, rows.T @ rows) < 1e-6
 
 
