@@ -38,6 +38,14 @@ def test_targets_whose_squares_underflow_are_solved(rng, method):
     assert distance(1e25 * np.float64(coef), references.ridge(a, b, 0.3, weights)[0]) < 1e-5
 
 
+@pytest.mark.parametrize("size", [1e-15, 3e-19, 1e-19, 1e-22])
+def test_columns_whose_squares_underflow_are_solved_or_flagged(rng, size):
+    a, b, weights = problem(rng, TALL)
+    coef, info = je.ridge(np.float32(size) * a, b, 0.0, weights=weights, method="cholesky")
+    error = distance(size * np.float64(coef), references.ridge(a, b, 0.0, weights)[0])
+    assert error < 1e-4 if info.ok else size < 1e-18
+
+
 def test_a_penalty_for_each_output_and_weights_for_each_column(rng):
     a, b, _ = problem(rng, TALL)
     factors = np.r_[0, 0, rng.uniform(0, 9, 22)]

@@ -26,9 +26,10 @@ def sum_blocks(
     results = parallel_map(lambda block: stage(shared, *block), blocks_of(rows, weights, size))
     first = next(results)
     totals = jax.tree.map(lambda leaf: np.array(leaf, np.float64), first)
-    for result in results:
-        jax.tree.map(lambda total, leaf: np.add(total, np.asarray(leaf), out=total), totals, result)
-    with np.errstate(over="ignore"):
+    # The caller flags a sum that overflows.
+    with np.errstate(over="ignore", invalid="ignore"):
+        for result in results:
+            jax.tree.map(lambda total, leaf: np.add(total, leaf, out=total), totals, result)
         return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), totals, first)
 
 

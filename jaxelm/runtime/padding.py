@@ -49,7 +49,10 @@ def padded_count(rows: Any, growth: int = FINE) -> int:
 def pad_rows(
     rows: Tree, weights: Any, growth: int = FINE, most: int | None = None
 ) -> tuple[Tree, Any]:
-    """The rows and their weights, padded if the call is plain, though not beyond `most` rows."""
+    """The rows and their weights, padded if the call is plain, though not beyond `most` rows.
+
+    Weights of `None` stand for ones, and only a plain call has to fill them in.
+    """
     if not is_plain(rows, weights):
         return rows, weights
     count, size = row_count(rows), padded_count(rows, growth)

@@ -149,7 +149,11 @@ def _from_gram(
     """The summary of a pass: the leading columns are factored, and the rest stay a Gram matrix."""
     # The pass put the targets first.
     gram, leading = jnp.roll(join_gram(blocks), -outputs, axis=(0, 1)), len(factor)
-    roundoff, spread = _roundoff(tally[1], _PRODUCT_ROWS), jnp.sqrt(jnp.diagonal(gram))
+    roundoff, squares = _roundoff(tally[1], _PRODUCT_ROWS), jnp.diagonal(gram)
+    # Each row may have lost a product that underflowed. A column so short that this matters counts
+    # as the longer one whose rounding would be as large.
+    underflow = tally[1] * jnp.finfo(gram.dtype).tiny / roundoff
+    spread = jnp.sqrt(squares + underflow * (squares > 0))
     gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
 
     # Whitened columns that depend on each other are mere rounding, and need a jitter to factor.
