@@ -241,7 +241,7 @@ def _default_log_widths(z: Array, shares: Array, centers: Array) -> Array:
         q = jnp.where(q > jnp.finfo(z.dtype).eps, q, jnp.inf).min(axis=1)
         return jnp.where(q < jnp.inf, q, 0)
 
-    labels = nearest(*lax.stop_gradient((z, centers)))[0]
+    labels = nearest(*lax.stop_gradient((z, centers)))
     to_rows = (shares[:, None] * jnp.square(z - centers[labels])).sum()
     squares = map_chunks(to_next_center, centers, chunk_rows(len(centers))) + to_rows
     return jnp.log(_OVERLAP**2 * nonzero(squares))[:, None] / 2

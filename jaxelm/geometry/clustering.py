@@ -12,8 +12,8 @@ from jaxelm.core import checks
 from jaxelm.core.data import Inputs, as_inputs, as_weights
 from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, select
 from jaxelm.core.typing import Numbers, Table
-from jaxelm.geometry.scaling import Scaler, row_shares, scaler_and_varying
-from jaxelm.linalg.products import epsilon, matmul, nonzero, sum_of_squares
+from jaxelm.geometry.scaling import Scaler, draw_rows, row_shares, scaler_and_varying
+from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, take_rows
 from jaxelm.runtime.padding import pad_rows, trim_rows
 from jaxelm.runtime.stages import compiled, constant, repeat, staged
@@ -22,7 +22,6 @@ from jaxelm.runtime.stages import compiled, constant, repeat, staged
 STEPS = 300
 # Lloyd's steps end when the centres' squared movement is this share of an input's variance.
 _TOLERANCE = 1e-4
-_BLOCK_ROWS = 128
 
 
 class Clusters(NamedTuple):
@@ -50,8 +49,8 @@ def kmeans(
 ) -> Clusters:
     """Clusters rows by Lloyd's k-means, from greedy k-means++ starts. `x` is not standardised.
 
-    An empty cluster moves to the row farthest from any centre. With more clusters than distinct
-    rows, some centres repeat. Traced bad input gives NaN centres and labels of −1.
+    In each step, an empty cluster moves to the row farthest from any centre. With more clusters
+    than distinct rows, some centres repeat. Traced bad input gives NaN centres and labels of −1.
 
     Args:
         key: a JAX random key.
@@ -89,26 +88,25 @@ def _kmeans(
 ) -> Clusters:
     scaler, z, shares, starts = _centred(x, weights, starts)
     centers = find_centers(key, z, shares, clusters, starts, steps)
-    return _in_given_units(scaler, z, shares, weights, starts, centers)
+    return _in_given_units(scaler, z, weights, starts, centers)
 
 
 @compiled()
 def _centred(x: Inputs, weights: Array | None, starts: Inputs | None) -> Any:
     """The scaler, the scaled rows, their shares of the weight, and the scaled starts."""
     x, starts = cast((x, starts), float_type(x))
-    scaler = isotropic_scaler(x, weights)
-    return scaler, scaler(x), row_shares(x, weights), starts and scaler(starts)
+    scaler, shares = isotropic_scaler(x, weights), row_shares(x, weights)
+    return scaler, scaler(x), shares, starts and scaler(starts)
 
 
 @compiled()
 def _in_given_units(
-    scaler: Scaler, z: Array, shares: Array, weights: Array | None, starts: Any, centers: Array
+    scaler: Scaler, z: Array, weights: Array | None, starts: Any, centers: Array
 ) -> Clusters:
     """The clusters that these centres make, in the units of the caller's `x`."""
-    labels = nearest(z, centers)[0]
-    gaps = jnp.where(shares[:, None] > 0, z - centers[labels], 0)
-    squares = sum_of_squares(gaps, axis=1)
-    inertia = (squares if weights is None else squares * weights.astype(z.dtype)).sum()
+    labels = nearest(z, centers)
+    counts = 1 if weights is None else weights.astype(z.dtype)
+    inertia = jnp.where(counts > 0, counts * sum_of_squares(z - centers[labels], axis=1), 0).sum()
     valid = all_finite((scaler, starts))
     centers, inertia = nan_unless(valid, (scaler.invert(centers), inertia * scaler.scale[0] ** 2))
     return Clusters(centers, jnp.where(valid, labels, -1), inertia)
@@ -130,56 +128,67 @@ def find_centers(
     key: Array, z: Array, shares: Array, count: int, starts: Array | None = None, steps: int = STEPS
 ) -> Array:
     """The k-means centres of centred rows. Derivatives hold each row's cluster fixed."""
-    z, state = _init(key, z, shares, starts, count)
-    fixed = constant((z, shares))
-    state = repeat(functools.partial(_step, *fixed), state, lambda now: now.moving, steps)
+    z, tolerance, state = _init(key, z, shares, starts, count)
+    step = functools.partial(_step, *constant((z, shares)), tolerance)
+    state = repeat(step, state, lambda now: now.moving, steps)
     return _means(z, shares, state.labels, state.centers)[0]
 
 
 class _LloydState(NamedTuple):
-    """The state between two steps. `moving` says if the centres moved by over `tolerance`."""
+    """The state between two steps. `moving` says if the centres moved by over the tolerance."""
 
     centers: Array
     labels: Array
-    tolerance: Array
     moving: Array
 
 
 @compiled("count")
 def _init(
     key: Array, z: Array, shares: Array, starts: Any, count: int
-) -> tuple[Array, _LloydState]:
+) -> tuple[Array, Array, _LloydState]:
+    """The rows, the tolerance on the centres' squared movement, and the first state."""
     # Rows of weight zero become copies of a real row, so no choice among rows can go wrong.
     rows = jnp.where(shares[:, None] > 0, z, take_rows(z, shares.argmax())[None])
     z, shares, starts = lax.stop_gradient((rows, shares, starts))
     starts = _plus_plus_starts(key, z, shares, count) if starts is None else starts
     tolerance = _TOLERANCE * matmul(shares, z * z).mean()
-    return rows, _LloydState(starts, jnp.zeros(len(z), jnp.int32), tolerance, tolerance >= 0)
+    return rows, tolerance, _LloydState(starts, jnp.zeros(len(z), jnp.int32), tolerance >= 0)
 
 
 @compiled()
-def _step(z: Array, shares: Array, last: _LloydState) -> _LloydState:
+def _step(z: Array, shares: Array, tolerance: Array, last: _LloydState) -> _LloydState:
     """Assigns each row to its nearest centre, and moves each centre to the mean of its rows."""
-    labels, squares = nearest(z, last.centers)
+    labels = nearest(z, last.centers)
     centers, mass = _means(z, shares, labels, last.centers)
-    centers = _fill_empty(z, squares, centers, mass == 0)
-    moving = sum_of_squares(centers - last.centers) > last.tolerance
-    return select(last.moving, _LloydState(centers, labels, last.tolerance, moving), last)
+
+    def fill_one() -> Array:
+        farthest = sum_of_squares(z - centers[labels], axis=1).argmax()
+        return centers.at[mass.argmin()].set(take_rows(z, farthest))
+
+    centers = lax.cond(mass.all(), lambda: centers, fill_one)
+    moving = sum_of_squares(centers - last.centers) > tolerance
+    return select(last.moving, _LloydState(centers, labels, moving), last)
 
 
-def nearest(z: Array, centers: Array) -> tuple[Array, Array]:
-    """Each row's nearest centre, and its squared distance."""
-    # One product gives the scores, `‖c‖² − 2 c·z`. With one input, XLA would otherwise fuse a
-    # multiplication and an addition into each use, round them differently, and find no minimum.
-    of_centers = jnp.column_stack([-2 * centers, sum_of_squares(centers, axis=1)])
-    index = jnp.arange(len(centers), dtype=z.dtype)
+def _distances(z: Array, centers: Array) -> Array:
+    """`(centres, rows)` squared distances, by one product. A zero may round to either side."""
+    norms = sum_of_squares(centers, axis=1)[:, None] + sum_of_squares(z, axis=1)[None]
+    return matmul(-2 * centers, z.T) + norms
 
-    def search(chunk: Array) -> tuple[Array, Array]:
-        scores = matmul(of_centers, jnp.pad(chunk, ((0, 0), (0, 1)), constant_values=1).T)
-        least = scores.min(axis=0)
-        # Two plain minima vectorise, where argmin does not.
-        labels = jnp.where(scores == least[None], index[:, None], index[-1]).min(axis=0)
-        return labels.astype(jnp.int32), jnp.maximum(least + sum_of_squares(chunk, axis=1), 0)
+
+def nearest(z: Array, centers: Array) -> Array:
+    """The index of each row's nearest centre.
+
+    XLA's `argmin` is several times slower than a plain minimum. Positive floats are in the same
+    order as their bits, so each distance gives its last few bits to the index of its centre, and
+    the least of these integers holds the answer. Only distances that nearly tie can change places.
+    """
+    index_bits = 2 ** (len(centers) - 1).bit_length() - 1
+
+    def search(chunk: Array) -> Array:
+        bits = _distances(chunk, centers).view(f"i{z.dtype.itemsize}")
+        tagged = bits & ~index_bits | jnp.arange(len(centers), dtype=jnp.int32)[:, None]
+        return tagged.min(axis=0).astype(jnp.int32) & index_bits
 
     return map_chunks(search, z, chunk_rows(len(centers)))
 
@@ -193,50 +202,17 @@ def _means(z: Array, shares: Array, labels: Array, otherwise: Array) -> tuple[Ar
     return otherwise + sums[:, :-1] / nonzero(sums[:, -1:]), sums[:, -1]
 
 
-def _fill_empty(z: Array, squares: Array, centers: Array, empty: Array) -> Array:
-    """Moves empty clusters, one by one, to the row that is then farthest from its centre."""
-    # A bound on the rounding of `nearest`. A row within it already lies on a centre.
-    rounding = 16 * epsilon(z) * sum_of_squares(z, axis=1)
-
-    def fill(state: Any) -> Any:
-        centers, empty, distances = state
-        cluster, row = empty.argmax(), take_rows(z, distances.argmax())
-        distances = jnp.minimum(distances, sum_of_squares(z - row[None], axis=1))
-        return centers.at[cluster].set(row), empty.at[cluster].set(False), distances
-
-    def can_fill(state: Any) -> Array:
-        _, empty, distances = state
-        return empty.any() & (distances > 0).any()
-
-    return lax.while_loop(can_fill, fill, (centers, empty, squares - rounding))[0]
-
-
 def _plus_plus_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     """k-means++ (Arthur and Vassilvitskii, 2007): the best of a few draws by squared distance."""
     # Each centre is the best of `2 + log(count)` candidates, as in scikit-learn.
     draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), jnp.float32)
-    columns, squared_norms = z.T, sum_of_squares(z, axis=1)
 
     def add_center(squares: Array, uniform: Array) -> tuple[Array, Array]:
-        rows = _draw_by_blocks(shares * squares, uniform)
-        drawn, drawn_norms = take_rows((z, squared_norms), rows)
-        to_rows = matmul(-2 * drawn, columns) + drawn_norms[:, None] + squared_norms[None]
-        options = jnp.clip(to_rows, 0, squares[None])
-        best = matmul(options, shares).argmin()
-        return options[best], rows[best]
+        drawn = take_rows(z, draw_rows(jnp.cumsum(shares * squares), 1 - uniform))
+        options = jnp.clip(_distances(z, drawn), 0, squares[None])
+        best = (options * shares[None]).sum(axis=1).argmin()
+        return options[best], drawn[best]
 
     # No row is farther than this from another, so the first draw goes by weight alone.
-    farthest = jnp.full_like(squared_norms, 4 * squared_norms.max())
-    return take_rows(z, lax.scan(add_center, farthest, draws.astype(z.dtype))[1])
-
-
-def _draw_by_blocks(odds: Array, uniform: Array) -> Array:
-    """Rows drawn by their odds: first a block, then a row in it. One long running sum is slow."""
-    blocks = jnp.pad(odds, (0, -len(odds) % _BLOCK_ROWS)).reshape(-1, _BLOCK_ROWS)
-    totals = blocks.sum(axis=1)
-    ends = jnp.cumsum(totals)
-    targets = uniform * ends[-1]
-    block = (ends[None, :-1] <= targets[:, None]).sum(axis=1)
-    targets = targets - (ends - totals)[block]
-    row = (jnp.cumsum(blocks[block], axis=1)[:, :-1] <= targets[:, None]).sum(axis=1)
-    return jnp.minimum(block * _BLOCK_ROWS + row, len(odds) - 1)
+    farthest = jnp.full_like(shares, 4 * sum_of_squares(z, axis=1).max())
+    return lax.scan(add_center, farthest, draws)[1]

@@ -43,17 +43,6 @@ class Profile(NamedTuple):
     gaps: int | None = 2
 
 
-def _log(q: Array) -> Array:
-    """The logarithm. In float64 a series takes about half the time of XLA's own, on a CPU."""
-    if q.dtype != jnp.float64:
-        return jnp.log(q)
-    mantissa, exponent = jnp.frexp(q)
-    # log(m / √½) = 2·(s + s³/3 + s⁵/5 + …). As |s| < 0.18, eleven terms give all the digits.
-    s = (mantissa - 0.5**0.5) / (mantissa + 0.5**0.5)
-    half = functools.reduce(lambda total, odd: total * (s * s) + 1 / odd, range(21, 0, -2), 0 * s)
-    return 2 * s * half + (exponent.astype(q.dtype) - 0.5) * math.log(2)
-
-
 def _matern(order: int) -> Callable[..., Array]:
     """Matérn's kernel of smoothness `order / 2`."""
     shape = _matern_value if order > 1 else _matern_value.fun
@@ -92,7 +81,7 @@ KERNELS: dict[str, Profile] = {
     "inverse_multiquadric": Profile(lambda q: 1 / jnp.sqrt(1 + q)),
     "multiquadric": Profile(lambda q: -jnp.sqrt(1 + q), degree=0),
     "linear": Profile(lambda q: -safe_sqrt(q), cusp=True, degree=0, gaps=None),
-    "thin_plate_spline": Profile(lambda q: q * _log(nonzero(q)) / 2, degree=1, gaps=None),
+    "thin_plate_spline": Profile(lambda q: q * jnp.log(nonzero(q)) / 2, degree=1, gaps=None),
     "cubic": Profile(lambda q: q * safe_sqrt(q), degree=1, gaps=None),
     "quintic": Profile(lambda q: -q * q * safe_sqrt(q), degree=2, gaps=None),
     "matern12": Profile(_matern(1), underflows=True, cusp=True),

@@ -72,11 +72,9 @@ def _measure(x: Inputs, weights: Array | None, standardize: bool) -> tuple[Scale
         return nan_unless(valid, identity_scaler(x.value.shape[1], x.value.dtype)), varies
     # Measuring from one real row makes a constant input exactly zero, and the largest distance
     # from it keeps the squares in range.
-    anchor = lax.stop_gradient(take_rows(x, shares.argmax()))
-    anchor_remainder = (
-        jnp.zeros_like(anchor.value) if anchor.remainder is None else anchor.remainder
-    )
-    moved = _from_origin(x, anchor.value) - anchor_remainder[None]
+    anchor_remainder: Any
+    anchor, anchor_remainder = lax.stop_gradient(take_rows(x, shares.argmax()).with_remainder())
+    moved = _from_origin(x, anchor) - anchor_remainder[None]
     span = jnp.where(shares[:, None] > 0, jnp.abs(moved), 0).max(axis=0)
     span = lax.stop_gradient(nonzero(span))
     # Only rows of weight zero can reach this bound, which keeps their squares finite.
@@ -85,9 +83,9 @@ def _measure(x: Inputs, weights: Array | None, standardize: bool) -> tuple[Scale
     variance = (shares[:, None] * jnp.square(moved - mean[None])).sum(axis=0)
     scale = nonzero(span * safe_sqrt(variance))
     mean = span * mean + anchor_remainder
-    shift = lax.stop_gradient(anchor.value + mean)
+    shift = lax.stop_gradient(anchor + mean)
     # The barrier stops XLA from cancelling the rounding that this measures.
-    offset = (mean - (lax.optimization_barrier(shift) - anchor.value)) / scale
+    offset = (mean - (lax.optimization_barrier(shift) - anchor)) / scale
     return nan_unless(valid, Scaler(shift, scale, offset)), variance > 0
 
 

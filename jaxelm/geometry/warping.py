@@ -37,14 +37,12 @@ class Warp(Scaler):
 
 def fit_warp(x: Inputs, weights: Array) -> Warp:
     """The warp under which each input looks most normal, and has unit variance."""
-    inner = choose_curve(x, weights)
-    outer = fit_scaler(Inputs(jnp.arcsinh(inner(x))), weights)
-    return Warp(inner.shift, inner.scale, inner.offset, outer)
+    inner = _choose_curve(lax.stop_gradient(x), weights)
+    return Warp(**vars(inner), outer=fit_scaler(Inputs(jnp.arcsinh(inner(x))), weights))
 
 
-def choose_curve(x: Inputs, weights: Array) -> Scaler:
+def _choose_curve(x: Inputs, weights: Array) -> Scaler:
     """A `Warp`'s inner part: for each input, the one under which a sample looks most normal."""
-    x = lax.stop_gradient(x)
     sample = take_rows(x, draw_rows(running_weights(weights), _SAMPLE.astype(weights.dtype)))
     shift, zero = sample.value[0], jnp.zeros_like(sample.value[0])
     # The whole span stands in for a spread where the sample has none.
@@ -63,5 +61,6 @@ def choose_curve(x: Inputs, weights: Array) -> Scaler:
     # curve's slope, 1 / (spread · hypot(1, inner)), for the change of variable.
     likelihood = -jnp.log(nonzero(warped.std(1)) * spreads) - jnp.log(jnp.hypot(1, inner)).mean(1)
     best = likelihood.at[0].add(_MARGIN).argmax(0)
-    center, spread = (jnp.take_along_axis(part, best[None], 0)[0] for part in (centers, spreads))
+    chosen = best, np.arange(len(best))
+    center, spread = centers[chosen], spreads[chosen]
     return Scaler(shift, spread * span, center / spread)
