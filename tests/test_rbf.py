@@ -16,7 +16,7 @@ import jaxelm as je
 from benchmarks import tables
 from jaxelm import plot
 from jaxelm.core.data import Inputs, Rows, as_inputs
-from jaxelm.models.rbf.ensemble import _screened
+from jaxelm.models.rbf.subnetwork import _screened
 
 ROWS, UNITS, STEPS, NOISE = 200, 45, 60, 0.05
 # 45 units make one group, and 55 make two. Weights always come, so that most tests share
@@ -255,9 +255,8 @@ def test_screening_keeps_inputs_that_act_only_in_a_square_or_a_product(rng):
     # A subnetwork looks for products in one output, and the noise is the other's.
     targets = np.c_[np.float32(rng.normal(size=800)), y]
     rows = Rows(Inputs(z), targets, np.full(800, 1 / 800, np.float32))
-    kept, inputs = jax.jit(_screened, static_argnums=1)(rows, 4, 3)
+    inputs = jax.jit(_screened, static_argnums=1)(rows, 4, 3)
     assert set(inputs.tolist()) == {600, 700, 800, 900}
-    np.testing.assert_array_equal(kept.x.value, z[:, inputs])
 
 
 def test_other_row_counts_compile_nothing_and_padding_never_shows(key, data, no_compilation):

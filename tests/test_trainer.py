@@ -16,6 +16,7 @@ from sklearn.linear_model import PoissonRegressor, QuantileRegressor
 import jaxelm as je
 from jaxelm import Status
 from jaxelm.training.descent import Point, descend
+from jaxelm.training.optimizers import check_optimizer
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(-1, 1, (60, 2)).astype(np.float32)
@@ -98,6 +99,18 @@ def test_a_sweep_matches_a_loop_and_flags_members_alone():
     # No rate, and one that diverges, both leave the start as the best model.
     np.testing.assert_allclose(models.coef[::2], [model.coef] * 2, rtol=1e-6)
     assert np.isnan(models.coef[3]).all()
+
+
+def test_a_run_that_ends_at_a_few_times_its_start_is_flagged_and_gives_its_start():
+    # On squared errors, a step of plain gradient descent on the intercept multiplies its error by
+    # 1 - 2·rate. An error of one deviation makes the loss about 1, and the last of these about 4.
+    model = start()
+    model = replace(model, intercept=model.intercept + Y.std())
+    run = partial(je.train, model, X, Y, optimizer=optax.sgd, steps=1, freeze=["basis", "coef"])
+    assert run(learning_rate=0.9)[1].ok
+    trained, info = run(learning_rate=1.5)
+    assert info.status == Status.DIVERGED and info.loss == approx(info.losses[0], rel=1e-5)
+    assert trained.intercept == approx(model.intercept, rel=1e-5)
 
 
 def test_a_large_step_leaves_widths_positive():
@@ -311,16 +324,17 @@ def test_every_optimiser_descends_or_says_what_to_do(name, make):
         def loss(params):
             return sum(jnp.square(leaf - 2).mean() for leaf in params.values())
 
-        return Point(*jax.value_and_grad(loss)(params), params)
+        return Point(*jax.value_and_grad(loss)(params))
 
     params = {"coef": np.float32([[1, 0], [0, 1]]), "intercept": np.ones(1, "f")}
     try:
         with jax.numpy_rank_promotion("allow"):
-            run = jax.jit(lambda: descend(objective, params, make, 20, learning_rate=0.05))()
+            arguments = jax.tree_util.Partial(objective), params, check_optimizer(make, 0.05), 20
+            _, (losses, _) = jax.jit(lambda: descend(*arguments))()
     except ValueError as error:
         assert "jaxelm.partition" in str(error)
     else:
-        assert not run.diverged and run.loss < run.losses[0]
+        assert losses[-1] < losses[0]
 
 
 def test_a_scalar_parameter_keeps_its_shape():

@@ -4,13 +4,11 @@ Expanding `(z − c)²` into `z² − 2zc + c²` turns them into one matrix prod
 terms cancel for a narrow unit far from the origin, so such a basis subtracts before it squares.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxelm.linalg.products import matmul, sum_of_squares
 from jaxelm.runtime.batching import any_in_batch
@@ -20,7 +18,7 @@ _FEW_INPUTS = 3
 # The product is used while each centre's squared distance from the origin, in its own widths, is
 # below this. Cancellation then loses at most ten bits.
 _LARGEST_REACH = 2.0**10
-# The derivative of `_exp_sums` grows with the number of outputs: each after the first costs about
+# The derivative of `_exp_sum` grows with the number of outputs: each after the first costs about
 # as much as the columns of `_factors` plus six. Beyond this total, JAX's own derivative is used.
 _MOST_EXTRA_COLUMNS = 100
 
@@ -41,7 +39,7 @@ def squared_distances(z: Array, centers: Array, log_widths: Array, exact: bool =
 
     def by_product(*operands: Array) -> Array:
         of_rows, of_units = _factors(*operands)
-        return matmul(of_rows, of_units.T)
+        return matmul(of_rows.T, of_units.T)
 
     return lax.cond(_cancels(*operands[1:]), _by_differences, by_product, *operands)
 
@@ -50,32 +48,26 @@ def gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> A
     """`exp(−q / 2) @ coef`, arranged for a cheap derivative. `coef` is `(units, outputs)`."""
     operands = _operands(z, centers, log_widths)
 
-    def by_differences(*operands: Array) -> Array:
-        return matmul(jnp.exp(-_by_differences(*operands[:3]) / 2), operands[3])
-
     # Under `grad`, each branch must fill with zeros whatever the other saves for the backward
-    # pass. The checkpoint makes the rare branch save nothing.
-    branches = jax.checkpoint(by_differences), _sums_by_product
-    return lax.cond(_cancels(*operands[1:]), *branches, *operands, coef)
+    # pass. The checkpoint makes this rare branch save nothing.
+    @jax.checkpoint
+    def by_differences(*operands: Array) -> Array:
+        return matmul(jnp.exp(-_by_differences(*operands) / 2), coef)
+
+    def by_product(*operands: Array) -> Array:
+        of_rows, of_units = _factors(*operands)
+        if (coef.shape[1] - 1) * (of_units.shape[1] + 6) > _MOST_EXTRA_COLUMNS:
+            return matmul(coef.T, jnp.exp(matmul(-of_units / 2, of_rows))).T
+        return jnp.stack([_exp_sum(of_rows, -of_units / 2, own) for own in coef.T], axis=1)
+
+    return lax.cond(_cancels(*operands[1:]), by_differences, by_product, *operands)
 
 
 def rough_distances(z: Array, centers: Array, log_widths: Array) -> Array:
-    """`squared_distances` by one product, even where it cancels. For training."""
+    """`squared_distances` as `(units, rows)`, by one product even where it cancels."""
     of_rows, of_units = _factors(*_operands(z, centers, log_widths))
     # The floor keeps a kernel from overflowing where cancellation is severe.
-    return jnp.maximum(matmul(of_units, of_rows.T), -1).T
-
-
-def rough_gaussian_sums(z: Array, centers: Array, log_widths: Array, coef: Array) -> Array:
-    """`gaussian_sums` by one product, even where it cancels. For training."""
-    return _sums_by_product(*_operands(z, centers, log_widths), coef)
-
-
-def _sums_by_product(z: Array, centers: Array, inverse_widths: Array, coef: Array) -> Array:
-    of_rows, of_units = _factors(z, centers, inverse_widths)
-    extra = (coef.shape[1] - 1) * (of_units.shape[1] + 6)
-    sums = _exp_sums if extra <= _MOST_EXTRA_COLUMNS else _exp_sums.fun
-    return sums(of_rows, -of_units / 2, coef)
+    return jnp.maximum(matmul(of_units, of_rows), -1)
 
 
 def _operands(z: Array, centers: Array, log_widths: Array) -> tuple[Array, Array, Array]:
@@ -92,15 +84,12 @@ def _cancels(centers: Array, inverse_widths: Array) -> Array:
 
 
 def _factors(z: Array, centers: Array, inverse_widths: Array) -> tuple[Array, Array]:
-    """One matrix for the rows and one for the units, whose product is `q`."""
-    precision = jnp.broadcast_to(
-        jnp.square(inverse_widths), (len(centers), inverse_widths.shape[1])
-    )
-    squares = z * z if precision.shape[1] > 1 else (z * z).sum(axis=1, keepdims=True)
-    weighted = precision * centers
-    of_rows = [z, squares, jnp.ones_like(z[:, :1])]
-    of_units = [-2 * weighted, precision, (weighted * centers).sum(axis=1, keepdims=True)]
-    return jnp.concatenate(of_rows, axis=1), jnp.concatenate(of_units, axis=1)
+    """Two matrices, `(terms, rows)` and `(units, terms)`, whose product is `q`."""
+    precision = jnp.square(inverse_widths) * jnp.ones_like(centers[:, :1])
+    columns, weighted = z.T, precision * centers
+    squares = columns**2 if precision.shape[1] > 1 else sum_of_squares(columns, axis=0)
+    of_rows = jnp.vstack([columns, squares, jnp.ones_like(columns[0])])
+    return of_rows, jnp.column_stack([-2 * weighted, precision, (weighted * centers).sum(axis=1)])
 
 
 def _by_differences(z: Array, centers: Array, inverse_widths: Array) -> Array:
@@ -118,32 +107,20 @@ def _by_differences(z: Array, centers: Array, inverse_widths: Array) -> Array:
 
 
 @jax.custom_jvp
-def _exp_sums(of_rows: Array, of_units: Array, coef: Array) -> Array:
-    """`exp(of_rows @ of_units.T) @ coef`."""
-    # With a row for each unit, no product in either pass has to transpose the features.
-    return matmul(coef.T, jnp.exp(matmul(of_units, of_rows.T))).T
+def _exp_sum(of_rows: Array, of_units: Array, coef: Array) -> Array:
+    """`coef @ exp(of_units @ of_rows)`. With a row for each unit, nothing large is transposed."""
+    # A product with a single row can compile to a slow loop.
+    return (coef[:, None] * jnp.exp(matmul(of_units, of_rows))).sum(axis=0)
 
 
-@functools.partial(_exp_sums.defjvp, symbolic_zeros=True)
-def _exp_sums_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+@_exp_sum.defjvp
+def _exp_sum_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Sums over units first, so the backward pass is one product with the features.
 
-    The last column of `of_rows` is ones, so the same product can carry the change in `coef`.
+    The last row of `of_rows` is ones, so the same product can carry the change in `coef`.
     """
     (of_rows, of_units, coef), (d_rows, d_units, d_coef) = primals, tangents
-    values = jnp.exp(matmul(of_units, of_rows.T))
-
-    def contract(left: Array, right: Array) -> Array:
-        summed = matmul(right.reshape(len(coef), -1).T, values).reshape(*right.shape[1:], -1)
-        return (left.T[None] * summed).sum(axis=1).T
-
-    change = jnp.zeros((*coef.shape, of_units.shape[1]), coef.dtype)
-    if not isinstance(d_units, SymbolicZero):
-        change = coef[:, :, None] * d_units[:, None, :]
-    if not isinstance(d_coef, SymbolicZero):
-        change = change.at[:, :, -1].add(d_coef)
-    tangent = contract(of_rows, change)
-    if not isinstance(d_rows, SymbolicZero):
-        tangent += contract(d_rows, coef[:, :, None] * of_units[:, None, :])
-    # A product with a single row, or a sum over three axes, can compile to a slow loop.
-    return jnp.stack([(column[:, None] * values).sum(axis=0) for column in coef.T], 1), tangent
+    values = jnp.exp(matmul(of_units, of_rows))
+    change = (coef[:, None] * d_units).at[:, -1].add(d_coef)
+    tangent = of_rows * matmul(change.T, values) + d_rows * matmul(coef[None] * of_units.T, values)
+    return _exp_sum(*primals), tangent.sum(axis=0)

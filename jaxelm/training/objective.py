@@ -65,7 +65,8 @@ def loss(
         4.0
     """
     model, data = as_model_data(model, x, y, weights)
-    return _loss(model, data.padded(), as_penalty(model, alpha, penalty_weights), check_loss(loss))
+    penalty = as_penalty(model, alpha, penalty_weights)
+    return mean_loss(model, data.padded(), penalty, check_loss(loss))
 
 
 def check_loss(loss: Any) -> Loss | None:
@@ -98,14 +99,15 @@ def penalty_on(model: Model, penalty: Penalty, unit: Any = 1) -> Array:
     """The penalty on the readout, divided by `unit²`. A classifier's is on `coef / scale`."""
     unit = unit if model.classes is None else jnp.reshape(model.scale, (1, -1))
     coef = model.coef.reshape(len(model.coef), -1) / unit
-    weighted = coef * jnp.asarray(penalty.alpha).reshape(1, -1)
+    weighted = coef * penalty.alpha.reshape(1, -1)
     weighted = weighted if penalty.weights is None else weighted * penalty.weights[:, None]
     return (weighted * coef).sum()
 
 
 def shared_rows(data: Data, dtype: DTypeLike) -> tuple[Rows, Array]:
     """The `tidied` rows with weights that sum to one, and the weights' former total."""
-    rows = data.rows(dtype) if data.weights is None else data.rows(dtype).tidied()
+    rows = data.rows(dtype)
+    rows = rows if data.weights is None else rows.tidied()
     return rows._replace(weights=row_shares(rows.x, data.weights)), rows.weights.sum()
 
 
@@ -152,7 +154,8 @@ def total_error(model: Model, rows: Rows, loss: Loss | None = None, unit: Any = 
 
 
 @compiled("loss")
-def _loss(model: Model, data: Data, penalty: Penalty, loss: Loss | None) -> Array:
+def mean_loss(model: Model, data: Data, penalty: Penalty, loss: Loss | None = None) -> Array:
+    """`loss` on checked arguments."""
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, penalty = cast((model, penalty), dtype)
     rows, total_weight = shared_rows(data, dtype)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
@@ -23,7 +24,7 @@ from jaxelm.runtime.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.runtime.stages import compiled, constant, repeat, staged
 from jaxelm.table.naming import by_name
 from jaxelm.training.line_search import backtrack
-from jaxelm.training.objective import shared_rows
+from jaxelm.training.objective import shared_rows, sum_over_rows
 
 ALPHA = 0.1
 # Conjugate gradients end a Newton step when its residual has fallen to this fraction, since the
@@ -130,7 +131,7 @@ class _Objective(NamedTuple):
 
     def loss(self, readout: Array, logits: Array) -> Array:
         """The objective, given the readout's logits."""
-        errors = -(self.rows.targets * jax.nn.log_softmax(logits)).sum(axis=1)
+        errors = optax.softmax_cross_entropy(logits, self.rows.targets)
         return (self.rows.weights * errors).sum() + (self.penalties * readout**2).sum()
 
     def pull_back(self, rule: Callable[..., Array], per_row: Array, readout: Array) -> Array:
@@ -186,12 +187,7 @@ def _init(basis: Basis, data: Data, alpha: Array) -> tuple[_Objective, Array, _P
     basis, alpha = cast((basis, alpha), dtype)
     valid = data.rows(dtype).valid & (alpha >= 0) & (alpha < jnp.inf)
     rows, total_weight = shared_rows(data, dtype)
-    means = sum_chunks(
-        lambda x, weights: matmul(weights, evaluate(basis, x)),
-        rows.x,
-        rows.weights,
-        chunk_rows(units),
-    )
+    means = sum_over_rows(lambda x, _, weights: matmul(weights, evaluate(basis, x)), rows, units)
     penalties = alpha / total_weight * (jnp.arange(units + 1) < units)[:, None]
     start = _Progress(jnp.zeros((units + 1, data.classes), dtype), jnp.eye(units + 1, dtype=dtype))
     return _Objective(basis, rows, constant(means), penalties), valid, start

@@ -4,27 +4,33 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.core import checks
 from jaxelm.core.data import Data
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
+from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record, select
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.solver import METHODS
 from jaxelm.model import Model, encoded
 from jaxelm.readout.least_squares import check_memory
 from jaxelm.runtime.loops import Progress, progress_bar
-from jaxelm.runtime.stages import compiled, staged
-from jaxelm.training.descent import Descent, OptState
-from jaxelm.training.forms import has_neurons
+from jaxelm.runtime.stages import compiled, staged, when
+from jaxelm.training.descent import OptState, Run, descend
+from jaxelm.training.forms import Form, find_parts, map_parts
 from jaxelm.training.objective import Loss, as_model_data, as_penalty, check_loss
 from jaxelm.training.optimizers import Optimizer, check_optimizer
 from jaxelm.training.parameters import check_freeze
-from jaxelm.training.task import READOUT, Plan, Task, evaluate_on_all_rows, minimise, prepare_task
+from jaxelm.training.task import READOUT, Plan, Task, objective, prepare_task
+
+# A run has diverged if its loss more than doubles, and also rises by this share of a constant
+# prediction's. Sound runs hover above an exact fit, so a ratio alone would flag them. On four real
+# tables, Adam at rates up to 0.03 with batches of 32 hovered at up to 0.6 of this limit.
+_HARMLESS_RISE = 0.1
 
 
 @record
@@ -78,8 +84,9 @@ def train(
     """Trains a model's basis and readout by gradient, in a compiled loop that minimises `loss`.
 
     The optimiser sees standardised inputs and targets, so one learning rate suits any units.
-    A run whose loss overflows, or ends far above its start, is flagged `DIVERGED` and gives the
-    best model that it met. JAX cannot differentiate in reverse through a line search.
+    A run whose loss overflows, or ends at over twice its start, is flagged `DIVERGED` and gives the
+    best model that it met. A rise of under a tenth of a constant prediction's loss is allowed.
+    JAX cannot differentiate in reverse through a line search.
 
     Args:
         model: the starting point, usually from `fit`.
@@ -126,7 +133,7 @@ def train(
     frozen = check_freeze(numeric, freeze)
     penalty = as_penalty(numeric, alpha, penalty_weights)
     if checks.flag("move_neurons", move_neurons) and (
-        "basis" in frozen or not has_neurons(numeric.basis)
+        "basis" in frozen or not find_parts(numeric.basis, Neurons)
     ):
         raise ValueError("move_neurons found no free hidden layer; expected one from basis.random.")
     if frozen >= READOUT | set(numeric.basis.parameters()) and not move_neurons:
@@ -150,16 +157,15 @@ def train(
         pool_widths = checks.non_negative_number("pool_widths", pool_widths)
     plan = Plan(
         penalty,
-        optimizer,
         check_optimizer(optimizer, learning_rate),
-        key=None if batch_size is None else key,
-        patience=patience,
-        pool_widths=pool_widths,
-        batch_size=batch_size,
-        frozen=frozen,
-        method=checks.choice("method", method, METHODS) if solve_readout else None,
-        loss=check_loss(loss),
-        move_neurons=move_neurons,
+        None if batch_size is None else key,
+        patience,
+        pool_widths,
+        batch_size,
+        frozen,
+        checks.choice("method", method, METHODS) if solve_readout else None,
+        check_loss(loss),
+        move_neurons,
     )
     steps = checks.size("steps", steps, least=0)
     arguments = numeric, data.padded(), plan, _as_validation(model, validation), opt_state
@@ -179,34 +185,59 @@ def _train(
     progress: Progress,
 ) -> tuple[Model, TrainInfo]:
     task, params, valid = prepare_task(model, data, validation, plan)
-    run = minimise(task, params, steps, state=opt_state, progress=progress)
-    status = Status.OK.value
-    # The loop's last loss was that of a batch, or included the pooling term, or left the status
-    # of the solve unread. Each is mended by one pass over all rows.
-    if plan.batch_size or plan.method or plan.pool_widths is not None:
-        answer, loss, status = evaluate_on_all_rows(task, run.answer)
-        run = run._replace(answer=answer, loss=loss)
-    model, info = _finish(model, task, run._replace(state=None), plan.penalty.alpha, valid, status)
-    return model, replace(info, opt_state=run.state)
+    run, curves = descend(
+        Partial(objective, task), params, plan.optimizer, steps, progress, opt_state, plan.patience
+    )
+    last, good, wants_best = _on_all_rows(task, run, curves[0], False)
+    chosen = when(wants_best, lambda: _on_all_rows(task, run, curves[0], wants_best)[0], last)
+    return _finish(model, task, run, curves, chosen, good, valid)
+
+
+@compiled()
+def _on_all_rows(task: Task, run: Run, losses: Array, best: Any) -> tuple[Any, Array, Array]:
+    """Judges the run's last point, or its `best`, by its loss on all rows.
+
+    Returns:
+        The model with that loss and the status of its solve; whether the loss is harmless beside
+        the start's; and whether the best point is wanted in place of this one.
+    """
+    rows, plan = task.batches.rows, task.plan
+
+    def loss_of(model: Model) -> Array:
+        return task.error(model, rows) + task.penalty(model)
+
+    params, loss = select(best, run.best[:2], (run.params, losses[-1]))
+    solved, status = task.solved(params, rows)
+    model = solved.rebuild(params)
+    # The loop's losses will do, unless they were those of batches or held the pooling term.
+    first = loss_of(task.model) if plan.batch_size else losses[0]
+    loss = loss_of(model) if plan.batch_size or plan.pool_widths is not None else loss
+    good = all_finite((model, loss)) & (loss - first <= jnp.maximum(abs(first), _HARMLESS_RISE))
+    return (model, loss, status), good, ~good | (task.held_out is not None)
 
 
 @compiled(cold=True)
 def _finish(
-    start: Model, task: Task, run: Descent, alpha: Array, valid: Array, solve_status: Array
+    start: Model, task: Task, run: Run, curves: Any, chosen: Any, good: Array, valid: Array
 ) -> tuple[Model, TrainInfo]:
     """The model and its report, in the caller's units."""
-    model = task.result(run.answer, cast(start, task.unit.dtype))
+    (model, loss, solve_status), plan, unit = chosen, task.plan, task.unit
+    start, basis = cast(start, unit.dtype), map_parts(Form.current, model.basis, Form)
+    intercept = start.intercept if "intercept" in plan.frozen else model.intercept + task.origin
+    model = replace(start, basis=basis, coef=model.coef, intercept=intercept)
     status = first_failure(
         (valid, Status.BAD_INPUT),
-        (jnp.isfinite(run.loss), Status.NOT_FINITE),
-        (~run.diverged, Status.DIVERGED),
-        (all_finite(model), Status.NOT_FINITE),
+        (all_finite((model, loss)), Status.NOT_FINITE),
+        (good, Status.DIVERGED),
     )
-    curves = jax.tree.map(lambda a: a * task.unit * task.unit, (run.loss, run.losses, run.scores))
-    model, (loss, losses, scores) = nan_unless(valid, (model, curves))
-    alpha = jnp.asarray(alpha, task.unit.dtype)
+    curves = [(curve[:-1] * unit * unit).astype(unit.dtype) for curve in curves]
+    model, loss, (losses, scores) = nan_unless(
+        valid, (model, loss.astype(unit.dtype) * unit * unit, curves)
+    )
+    scores = None if task.held_out is None else scores
+    steps = len(losses) - (run.last_step - run.state.step)
     status = combine(status, solve_status)
-    return model, TrainInfo(status, alpha, loss, losses, scores, run.steps, None)
+    return model, TrainInfo(status, plan.penalty.alpha, loss, losses, scores, steps, run.state)
 
 
 def _as_validation(model: Model, validation: Any) -> Data | None:

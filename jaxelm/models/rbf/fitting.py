@@ -1,35 +1,33 @@
 """The RBF network with good defaults: a weighted sum of a few small subnetworks.
 
-A fit takes four steps. It prepares the rows (`preparation.py`), trains the subnetworks and solves
-one smooth one (`ensemble.py`), chooses how to blend them (`stacking.py`), and lays all their units
-side by side in one model (`_finish`, below).
+A fit takes four steps. It prepares the rows (`preparation.py`), trains the subnetworks
+(`subnetwork.py`) and solves one smooth one (`ensemble.py`), chooses how to blend them
+(`stacking.py`), and lays all their units side by side in one model (`_blended`, below).
 """
 
-import functools
 import math
 import operator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxelm.basis.combined import Concat, concat, parts_of
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data, as_groups, count_groups
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless
+from jaxelm.core.trees import all_finite, float_type, nan_unless
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.models.rbf.ensemble import Ensemble, Subnetwork, fit_smooth, init, train_ensemble
-from jaxelm.models.rbf.preparation import FOLDS, Prepared
+from jaxelm.models.rbf.ensemble import Ensemble, fit_smooth, init, train_ensemble
+from jaxelm.models.rbf.preparation import FOLDS, Layout, Prepared
 from jaxelm.models.rbf.stacking import blend
+from jaxelm.models.rbf.subnetwork import Subnetwork
 from jaxelm.readout.fitting import fit_readout
 from jaxelm.readout.held_out import deal_folds
 from jaxelm.readout.least_squares import check_memory, check_penalty, valid_penalty
@@ -38,41 +36,16 @@ from jaxelm.runtime.padding import padded_count
 from jaxelm.runtime.stages import compiled, staged
 from jaxelm.runtime.threads import parallel_map
 from jaxelm.table.learning import from_table
-from jaxelm.training.objective import loss, penalty_on, row_errors
-from jaxelm.training.optimizers import Optimizer, check_optimizer
-from jaxelm.training.task import Plan
+from jaxelm.training.objective import mean_loss
+from jaxelm.training.optimizers import CheckedOptimizer, Optimizer, annealed_adam, check_optimizer
 from jaxelm.training.trainer import TrainInfo
 
-# A trained subnetwork's units see no more inputs than this.
-_MOST_INPUTS = 128
-# A classifier's logits need large coefficients, so these move this many times faster than the rest.
-_LOGIT_PACE = 4.0
+# The defaults: how many subnetworks are trained, for how many steps, at what peak learning rate,
+# and with what decay of Adam's second moments.
+_REGRESSION = 6, 200, 0.08, 0.9
+_CLASSIFICATION = 16, 1000, 0.05, 0.99
 # The default number of steps grows with the root of the rows past this many, up to five times.
 _MANY_ROWS = 10_240
-
-
-class _Defaults(NamedTuple):
-    """How many subnetworks are trained, and how. `b2` is Adam's decay of its second moments."""
-
-    subnetworks: int
-    batch_size: int
-    steps: int
-    learning_rate: float
-    b2: float
-
-
-_REGRESSION = _Defaults(6, batch_size=1024, steps=200, learning_rate=0.08, b2=0.9)
-_CLASSIFICATION = _Defaults(16, batch_size=128, steps=1000, learning_rate=0.05, b2=0.99)
-
-
-class _Sizes(NamedTuple):
-    """The trained units in all, the smooth ones, and the runs that train them."""
-
-    units: int
-    smooth_units: int
-    subnetworks: int
-    trial_runs: int
-    steps: int
 
 
 def fit_rbf(
@@ -137,38 +110,29 @@ def fit_rbf(
         fold_rows = deal_folds(groups, len(groups), min(count_groups(groups), FOLDS))
     # Sizes follow the padded rows, so that a few rows more compile nothing.
     rows, inputs, classify = padded_count(data.x), data.x.value.shape[1], classes is not None
-    defaults = _CLASSIFICATION if classify else _REGRESSION
-    units_each = min(max(rows // 5, 32), 256)
-    smooth = units_each if units is None else 0
-    units = defaults.subnetworks * units_each if units is None else checks.size("units", units)
-    subnetworks = math.ceil(units / units_each)
+    subnetworks, usual_steps, usual_rate, b2 = _CLASSIFICATION if classify else _REGRESSION
+    each, smooth_units = min(max(rows // 5, 32), 256), units is None
+    units = subnetworks * each if units is None else checks.size("units", units)
+    kernel, grouped = _check_fading(kernel), groups is not None
+    layout = Layout(units, math.ceil(units / each), smooth_units, kernel, classify, grouped)
     # Each subnetwork measures the noise for the next, so a few need trial runs before them.
-    trial_runs = max(3 - subnetworks, 0) if alpha is None else 0
+    runs = max(layout.subnetworks, 3 if alpha is None else 0)
     if steps is None:
-        steps = round(defaults.steps * min(max(rows / _MANY_ROWS, 1) ** 0.5, 5))
+        steps = round(usual_steps * min(max(rows / _MANY_ROWS, 1) ** 0.5, 5))
     steps = checks.size("steps", steps, least=0)
     if optimizer is None:
-        optimizer = _adam(steps, defaults.b2)
-        learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
+        optimizer = annealed_adam(steps, b2)
+        learning_rate = usual_rate if learning_rate is None else learning_rate
 
     penalty, dtype = check_penalty(alpha, None, units, data.output_shape), float_type(data.numbers)
-    solved = inputs + (min(units_each, units) if alpha is None or classify else units + smooth)
+    solved = inputs + (min(each, units) if alpha is None or classify else int(layout.present.sum()))
     check_memory(max(rows, solved), solved, data.output_shape, dtype, penalty, max_bytes)
     needed = 8 * units * (inputs + sum(data.output_shape)) * dtype.itemsize
     checks.memory(f"A network of {units:,} units", needed, max_bytes, "Use fewer units")
-    plan = Plan(
-        penalty,
-        optimizer,
-        check_optimizer(optimizer, learning_rate),
-        key=key,
-        coef_pace=_LOGIT_PACE if classify else 1.0,
-        batch_size=defaults.batch_size if rows > defaults.batch_size else None,
-        method=None if classify else "cholesky",
-    )
-    progress = checks.flag("progress", progress)
-    with progress_bar(progress, (trial_runs + subnetworks) * steps, (data, plan)) as tick:
-        sizes = _Sizes(units, smooth, subnetworks, trial_runs, steps)
-        model, info = _fit_rbf(data.padded(), fold_rows, plan, sizes, _check_fading(kernel), tick)
+    checked = check_optimizer(optimizer, learning_rate)
+    arguments = key, data.padded(), fold_rows, layout, penalty.alpha, checked
+    with progress_bar(checks.flag("progress", progress), runs * steps, arguments) as tick:
+        model, info = _fit_rbf(*arguments, runs, steps, tick)
     return replace(model, encoder=encoder, labels=labels), info
 
 
@@ -189,130 +153,82 @@ def _fades(kernel: Kernel) -> Any:
     return kernel == "gaussian" or abs(apply_kernel(kernel, far)[0, 0]) < 1e-5
 
 
-@staged("sizes", "kernel", "progress")
+@staged("runs", "steps", "progress")
 def _fit_rbf(
-    data: Data, fold_rows: Any, plan: Plan, sizes: _Sizes, kernel: Kernel, progress: Progress
+    key: Array,
+    data: Data,
+    fold_rows: Array | None,
+    layout: Layout,
+    alpha: Array | None,
+    optimizer: CheckedOptimizer,
+    runs: int,
+    steps: int,
+    progress: Progress,
 ) -> tuple[Model, TrainInfo]:
-    units_each, alpha = math.ceil(sizes.units / sizes.subnetworks), plan.penalty.alpha
-    # Units are dealt to the subnetworks in turn, so some may lack their last one.
-    present = sizes.units > np.arange(units_each * sizes.subnetworks).reshape(units_each, -1).T
-    shape = *present.shape, min(data.x.value.shape[1], _MOST_INPUTS)
-    prepared, empty, basis = init(plan.key, data, fold_rows, sizes.smooth_units, shape, kernel)
-    own = plan if alpha is None else replace(plan, penalty=_own_penalty(alpha, data, prepared))
+    prepared, empty, units = init(key, data, fold_rows, layout, alpha)
+    order = np.arange(layout.subnetworks - runs, layout.subnetworks, dtype=np.int32).clip(0)
     # Side by side, the two jobs also compile side by side.
     jobs = (
-        lambda: fit_smooth(basis, prepared, fold_rows, data.classes is not None),
-        lambda: train_ensemble(
-            prepared,
-            empty,
-            own,
-            present,
-            kernel,
-            grouped=fold_rows is not None,
-            trial_runs=sizes.trial_runs,
-            steps=sizes.steps,
-            progress=progress,
-        ),
+        lambda: fit_smooth(prepared, units, fold_rows),
+        lambda: train_ensemble(prepared, empty, order, optimizer, steps, progress),
     )
-    smooth, (ensemble, trained) = parallel_map(operator.call, jobs)
-    model, info = _finish(data, plan, prepared, ensemble, trained, smooth, sizes)
-    if alpha is None or data.classes:
-        return model, info
-    model, solved = fit_readout(model.basis, data, alpha)
-    final = loss(model, data.x, data.y, alpha=alpha, weights=data.weights)
-    return model, replace(info, status=_combine(info.status, solved.status), loss=final)
-
-
-_combine = compiled(cold=True)(combine)
-
-
-def _penalty_ratio(data: Data, prepared: Prepared) -> Array:
-    """The whole network's penalty over that of a subnetwork.
-
-    A subnetwork sees rows of weight about one, and its coefficients are divided among all.
-    """
-    return len(prepared.draws) * data.rows(prepared.size.dtype).weights.sum() / prepared.size
+    smooth, trained = parallel_map(operator.call, jobs)
+    model, info = _blended(data, prepared, *trained, *smooth, alpha)
+    status: Any = Status.OK.value
+    if alpha is not None and not layout.classify:
+        model, solved = fit_readout(model.basis, data, alpha)
+        status = solved.status
+    loss = mean_loss(model, data, Penalty(info.alpha))
+    return _checked(model, replace(info, loss=loss), status, data, alpha, optimizer, layout)
 
 
 @compiled(cold=True)
-def _own_penalty(alpha: Array, data: Data, prepared: Prepared) -> Penalty:
-    return Penalty(cast(alpha, prepared.size.dtype) / _penalty_ratio(data, prepared))
-
-
-@compiled("sizes", cold=True)
-def _finish(
+def _blended(
     data: Data,
-    plan: Plan,
     prepared: Prepared,
     ensemble: Ensemble,
-    trained: Any,
+    runs: tuple[Subnetwork, Array, Array],
     smooth: Subnetwork,
-    sizes: _Sizes,
+    smooth_out_of_fold: Array,
+    alpha: Array | None,
 ) -> tuple[Model, TrainInfo]:
-    """The one model that the blended subnetworks add up to, in the targets' own units."""
-    (networks, alphas, losses), dtype = trained, prepared.size.dtype
-    trained_factor, smooth_factor, constant = blend(
-        prepared, ensemble, smooth.out_of_fold, data.classes is not None
-    )
-    trained_factor, smooth_factor = (
-        trained_factor.reshape(1, -1) / sizes.subnetworks,
-        smooth_factor.reshape(1, -1),
-    )
-    networks = replace(networks, coef=trained_factor[None] * networks.coef)
-    other = replace(smooth.model, coef=smooth_factor * smooth.model.coef)
-    basis, coef = _side_by_side(networks, other, sizes)
-    intercept = (
-        trained_factor * networks.intercept.sum(0)[None]
-        + smooth_factor * other.intercept[None]
-        + constant[None]
-    )
+    """The one model that the subnetworks add up to, in the targets' units. Its loss is left out."""
+    count, present = prepared.layout.subnetworks, prepared.layout.present
+    trained, alphas, losses = jax.tree.map(lambda stack: stack[-count:], runs)
+    networks = jax.tree.map(lambda stack, one: jnp.concatenate([stack, one[None]]), trained, smooth)
+    of_trained, of_smooth, constant = blend(prepared, ensemble, smooth_out_of_fold)
+    factors = jnp.vstack([of_trained / count] * count + [of_smooth])
 
-    shape, target_scaler = data.output_shape, prepared.target_scaler
-    coef, intercept = (
-        (coef * target_scaler.scale[None]).reshape(-1, *shape),
-        target_scaler.invert(intercept),
-    )
-    scale = jnp.ones((), dtype) if data.classes else target_scaler.scale.reshape(shape)
+    scaler, shape = prepared.target_scaler, data.output_shape
+    coef = networks.coef * (factors * scaler.scale[None])[:, None]
+    of_rule, of_units = jnp.split(coef, [prepared.warped.shape[1]], axis=1)
+    coef = jnp.vstack([of_rule.sum(axis=0), of_units[present]]).reshape(-1, *shape)
+    intercept = scaler.invert(((factors * networks.intercept).sum(axis=0) + constant)[None])
+    scale = scaler.scale[0] if data.classes else scaler.scale.reshape(shape)
+    basis = prepared.basis(jax.tree.map(lambda stack: stack[present], networks.units))
     model = Model(basis, coef, intercept.reshape(shape), scale, data.classes)
 
-    (given, rate), rows = cast((plan.penalty, plan.learning_rate), dtype), data.rows(dtype)
-    alpha = _penalty_ratio(data, prepared) * alphas[-1] if given.alpha is None else given.alpha
-    values = trained_factor * ensemble.fitted + smooth_factor * smooth.fitted + constant[None]
-    errors = row_errors(model, values, prepared.rows.targets, None, 1 / target_scaler.scale[None])
-    final = (prepared.rows.weights[:, None] / prepared.size * errors).sum()
-    final += penalty_on(model, Penalty(alpha)) / rows.weights.sum()
-    losses = losses.mean(axis=0) * jnp.square(scale).mean()
-    valid = rows.valid & valid_penalty(given) & all_finite(jax.tree.map(jnp.sqrt, rate))
-    valid &= _fades(basis.parts[1].kernel)  # type: ignore[attr-defined]
-    status = combine(
-        first_failure((valid, Status.BAD_INPUT)), combine(ensemble.status, smooth.status)
-    )
+    alpha = prepared.penalty_ratio * alphas[-1] if alpha is None else alpha.astype(scale.dtype)
+    losses = losses[:, :-1].mean(axis=0) * jnp.square(scale).mean()
+    steps = jnp.int32(len(losses))
+    return model, TrainInfo(networks.status.max(), alpha, 0 * scale, losses, None, steps, None)
+
+
+@compiled(cold=True)
+def _checked(
+    model: Model,
+    info: TrainInfo,
+    solve_status: Array,
+    data: Data,
+    alpha: Array | None,
+    optimizer: CheckedOptimizer,
+    layout: Layout,
+) -> tuple[Model, TrainInfo]:
+    """The result with its status, and with NaN if a traced argument was bad."""
+    valid = data.rows(info.loss.dtype).valid & valid_penalty(Penalty(alpha)) & _fades(layout.kernel)
+    # The root of a negative learning rate is NaN.
+    valid &= all_finite(jax.tree.map(jnp.sqrt, optimizer))
+    status = combine(first_failure((valid, Status.BAD_INPUT)), combine(info.status, solve_status))
     status = combine(status, first_failure((all_finite(model), Status.NOT_FINITE)))
-    model, final, losses = nan_unless(valid, (model, final, losses))
-    return model, TrainInfo(status, alpha, final, losses, None, jnp.int32(len(losses)), None)
-
-
-def _side_by_side(networks: Model, smooth: Model, sizes: _Sizes) -> tuple[Concat, Array]:
-    """The basis and coefficients of the sum of the stacked subnetworks and the smooth one."""
-    (rule, units), (_, own) = parts_of(smooth.basis), parts_of(networks.basis)
-
-    def join(stacked: Array, more: Array) -> Array:
-        # Unit by unit, so that those which only pad a subnetwork come last.
-        stacked = stacked.swapaxes(0, 1).reshape(-1, more.shape[1])
-        return jnp.vstack([stacked[: sizes.units], more[: sizes.smooth_units]])
-
-    units = units.with_parameters(jax.tree.map(join, own.parameters(), units.parameters()))
-    inputs = rule.rule_parts()[0][1].stop
-    of_rule = networks.coef[:, :inputs].sum(axis=0) + smooth.coef[:inputs]
-    of_units = join(networks.coef[:, inputs:], smooth.coef[inputs:])
-    return concat(rule, units), jnp.vstack([of_rule, of_units])
-
-
-@functools.cache
-def _adam(steps: int, b2: float) -> Optimizer:
-    """Adam, at a rate that falls to zero over the second half of the steps."""
-    shape = optax.linear_schedule(1.0, 0.0, steps - steps // 2, steps // 2)
-    # One vector compiles sooner than five arrays, and steps faster.
-    return lambda rate: optax.flatten(
-        optax.adam(lambda step: rate * shape(step), b2=b2, eps=1e-12, eps_root=1e-30)
-    )
+    model, loss, losses = nan_unless(valid, (model, info.loss, info.losses))
+    return model, replace(info, status=status, loss=loss, losses=losses)

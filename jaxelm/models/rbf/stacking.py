@@ -3,34 +3,34 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxelm.geometry.scaling import draw_rows, running_weights
+from jaxelm.core.data import Inputs, Rows
 from jaxelm.linalg.products import epsilon, nonzero, sum_of_squares
 from jaxelm.models.rbf.ensemble import Ensemble
 from jaxelm.models.rbf.preparation import Prepared
-from jaxelm.runtime.chunks import take_rows
+from jaxelm.training.batches import make_batches
 from jaxelm.training.descent import Point, descend
-from jaxelm.training.optimizers import annealed_adam
+from jaxelm.training.optimizers import CheckedOptimizer, annealed_adam
 
-# A classifier's blend is fitted on this many held-out rows, by this many steps of Adam.
-_SAMPLE_ROWS, _STEPS = 2048, 40
+# A classifier's blend is fitted on so many held-out rows, by so many steps of Adam at this rate.
+_SAMPLE_ROWS, _STEPS, _LEARNING_RATE = 2048, 40, 0.2
 # A held-out row scores the mean of only two subnetworks, and the mean of all is better than that.
 # So their share of the blend is raised afterwards: by this factor for regression, and by this much
 # in its log odds for a classifier. Both were found by trial on the benchmark's tables.
 _SHARE_BONUS, _LOG_ODDS_BONUS = 1.15, 0.5
 
 
-def blend(
-    prepared: Prepared, ensemble: Ensemble, smooth: Array, classify: bool
-) -> tuple[Array, ...]:
+def blend(prepared: Prepared, ensemble: Ensemble, smooth: Array) -> tuple[Array, ...]:
     """The factors on the trained subnetworks' mean and on the smooth one, and a constant to add.
 
     They minimise the error on the held-out rows, under a weak prior. `smooth` holds the smooth
     subnetwork's out-of-fold outputs.
     """
     weights = jnp.where(ensemble.holdout_counts > 0, prepared.rows.weights, 0)
-    fit = _blend_logits if classify else _blend_values
+    fit = _blend_logits if prepared.layout.classify else _blend_values
     return fit(prepared, ensemble.out_of_fold, smooth, weights)
 
 
@@ -58,9 +58,9 @@ def _blend_logits(
     # As in discriminant analysis, a least-squares score over the residual variance is a logit.
     variance = ((all_weights[:, None] * jnp.square(smooth - targets)).sum() + 1) / prepared.size
     slope = max(len(shares) - 1, 1) / variance
-    fractions = (np.arange(_SAMPLE_ROWS, dtype=weights.dtype) + 0.501) / _SAMPLE_ROWS
-    picks = draw_rows(running_weights(weights + (count == 0)), fractions)
-    trained, smooth, targets = (a.T for a in take_rows((trained, smooth, targets), picks))
+    held_out = Rows(Inputs(jnp.stack([trained, smooth], 1)), targets, weights / nonzero(count))
+    both, targets, weights = make_batches(held_out, _SAMPLE_ROWS, seed=0)(0)
+    trained, smooth = jnp.unstack(both.value, axis=1)
 
     def factors(params: Array) -> tuple[Array, ...]:
         # Each parameter has a standard normal prior, at whose centre the share is about 0.7.
@@ -70,13 +70,11 @@ def _blend_logits(
 
     def loss(params: Array) -> Array:
         first, second, constant = factors(params)
-        logits = first * trained + second * smooth + constant[:, None]
-        error = -(targets * jax.nn.log_softmax(logits, axis=0)).sum() / _SAMPLE_ROWS
+        logits = first * trained + second * smooth + constant[None]
+        error = (weights * optax.softmax_cross_entropy(logits, targets)).sum()
         return (count * error + sum_of_squares(params) / 2) / (count + 1)
 
-    def objective(params: Array, step: Array) -> Point:
-        return Point(*jax.value_and_grad(loss)(params), params)
-
-    start = np.zeros(2 + len(shares), weights.dtype)
-    best = descend(objective, start, annealed_adam(0.2, _STEPS), _STEPS).answer
-    return factors(best.at[0].add(_LOG_ODDS_BONUS / 2))
+    objective = Partial(lambda params, _: Point(*jax.value_and_grad(loss)(params)))
+    start, adam = np.zeros(2 + len(shares), weights.dtype), annealed_adam(_STEPS, 0.99)
+    run, _ = descend(objective, start, CheckedOptimizer(adam, _LEARNING_RATE), _STEPS)
+    return factors(run.params.at[0].add(_LOG_ODDS_BONUS / 2))
