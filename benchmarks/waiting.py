@@ -16,9 +16,10 @@ import numpy as np
 
 import jaxelm as je
 from benchmarks.streaming import peak_bytes
-from benchmarks.timing import in_new_process
+from benchmarks.timing import in_new_process, take_turns
 
 ROWS, INPUTS, UNITS = 2000, 8, 512
+RECIPES, MEMBERS = ("fit_rbf", "fit_rule"), 4
 
 
 def sample(rows):
@@ -70,6 +71,41 @@ def first_call(work, cache=None):
     with watch() as seen:
         jax.block_until_ready({"by hand": by_hand, "elm": elm}[work](key, *data))
     return seen.wall
+
+
+def sweep(name):
+    return jax.jit(jax.vmap(getattr(je, name)))
+
+
+def sweep_arguments():
+    """A key and rows for each fit. On the same rows, `fit_rule` would make one fit for all keys."""
+    x, y = sample(MEMBERS * ROWS)
+    keys = jax.random.split(jax.random.key(0), MEMBERS)
+    return keys, x.reshape(MEMBERS, ROWS, INPUTS), y.reshape(MEMBERS, ROWS)
+
+
+def first_less_second(name, swept):
+    """The seconds that a recipe's first call takes beyond its second."""
+    work = sweep(name) if swept else getattr(je, name)
+    arguments = sweep_arguments() if swept else (jax.random.key(0), *sample(ROWS))
+    (timing,) = take_turns(lambda: work(*arguments), repeats=1)
+    return timing.first - timing.seconds
+
+
+def first_waits(repeats=1):
+    """Markdown lines of the main waits. Returns the baseline's seconds."""
+
+    def median(*call):
+        return statistics.median(in_new_process(*call) for _ in range(repeats))
+
+    unit = statistics.median(in_new_process(first_call, "by hand") for _ in range(3))
+    yield from (f"| Wait, JAX {jax.__version__} | Baselines of {unit:.2f} s |", "| --- | --: |")
+    yield f"| First `fit_elm` and `predict` | {median(first_call, 'elm') / unit:.1f} |"
+    for name in RECIPES:
+        for call, swept in (name, False), (f"jit(vmap({name}))", True):
+            wait = median(first_less_second, name, swept) / unit
+            yield f"| First `{call}`, less the second | {wait:.1f} |"
+    return unit
 
 
 def more_row_counts():
@@ -125,14 +161,12 @@ def lines(repeats):
     def median(*call):
         return statistics.median(in_new_process(*call) for _ in range(repeats))
 
-    unit = median(first_call, "by hand")
-    yield from (f"| Wait, JAX {jax.__version__} | Baselines of {unit:.2f} s |", "| --- | --: |")
-    yield f"| First `fit_elm` and `predict` | {median(first_call, 'elm') / unit:.1f} |"
+    unit = yield from first_waits(repeats)
     with tempfile.TemporaryDirectory() as cache:
         in_new_process(first_call, "elm", cache)
         yield f"| The same, persistent cache | {median(first_call, 'elm', cache) / unit:.1f} |"
     yield f"| Compilation for 30 more row counts | {median(more_row_counts) / unit:.1f} |"
-    for name in ("fit_rbf", "fit_rule"):
+    for name in RECIPES:
         for kind, classes in ("regression", None), ("two classes", 2):
             first, later = in_new_process(five_folds, name, classes)
             yield f"| Compilation in the first `{name}`, {kind} | {first / unit:.1f} |"
