@@ -24,7 +24,7 @@ from jaxelm.model import (
     predict,
     predict_label,
 )
-from jaxelm.models.rules.objective import IGNORED
+from jaxelm.models.rules.problem import IGNORED
 from jaxelm.plot.axes import across, host_inputs, labelled, name_inputs, one_output, with_legend
 
 Curve = Callable[[np.ndarray], Any]

@@ -20,7 +20,7 @@ from jaxelm.core.trees import all_finite, nan_unless, record
 from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.model import Model, check_model, encoded, predict
 from jaxelm.models.rules.fitting import RuleInfo
-from jaxelm.models.rules.objective import IGNORED
+from jaxelm.models.rules.problem import IGNORED
 from jaxelm.models.rules.wording import describe
 from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 from jaxelm.runtime.padding import COARSE, map_rows, pad_rows
