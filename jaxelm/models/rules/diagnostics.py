@@ -6,7 +6,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, sum_of_squares
-from jaxelm.models.rules.objective import design_effect, free_columns, inverse_factor, penalties
+from jaxelm.models.rules.objective import (
+    design_effect,
+    dispersion,
+    free_columns,
+    inverse_factor,
+    penalties,
+)
 from jaxelm.models.rules.problem import Problem
 from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.stages import compiled
@@ -65,11 +71,34 @@ def standard_errors(problem: Problem, at: Survey, levels: Array) -> tuple[Array,
     return found[:, :inputs], found[:, inputs:]
 
 
+@compiled(cold=True)
+def best_interaction(problem: Problem, at: Survey) -> tuple[Array, Array]:
+    """The two inputs whose product best explains the residuals, and its gain less its price.
+
+    They are −1 if noise could do as well.
+    """
+    z, (_, score, curvature) = problem.inputs, at.errors
+    sums = problem.inner(score[:, None] * z[None], z)
+    spreads = problem.inner(z**2 * sum_of_squares(score, axis=0)[None], z**2)
+    pair = jnp.stack(jnp.divmod((sum_of_squares(sums, axis=0) / nonzero(spreads)).argmax(), len(z)))
+    # A score test, in which the present columns adapt to the product.
+    product = z[pair].prod(axis=0)[None]
+    known = matmul(at.whiteners, problem.inner(curvature * product, at.design)[..., None])
+    alone = problem.total(curvature * product**2)
+    # The floor keeps rounding from making a near copy of a present column look new.
+    novel = (alone - sum_of_squares(known, axis=(1, 2))).clip(0.003 * alone)
+    price = (problem.bump_price + problem.input_price) * dispersion(
+        problem, score, curvature, product
+    )
+    gain = (sums[:, *pair] ** 2 / nonzero(novel)).sum() - price[0]
+    return jnp.where(gain > 0, pair.sort(), -1), gain
+
+
 def explained_shares(problem: Problem, at: Survey) -> Array:
     """R², divided among the slopes, the curves and the bumps in proportion to their variances."""
 
     def variation(values: Array) -> Array:
-        centred = values - problem.total(values)[..., None] / problem.count
+        centred = values - problem.mean(values)[..., None]
         return problem.total(centred**2).sum(axis=-1)
 
     fitted = jax.nn.softmax(at.outputs, axis=0) if problem.classify else at.outputs

@@ -21,9 +21,13 @@ from jaxelm.core.typing import Table
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
-from jaxelm.models.rules.candidates import best_interaction
 from jaxelm.models.rules.curves import MOST_CURVES, as_basis
-from jaxelm.models.rules.diagnostics import MOST_INPUTS, explained_shares, standard_errors
+from jaxelm.models.rules.diagnostics import (
+    MOST_INPUTS,
+    best_interaction,
+    explained_shares,
+    standard_errors,
+)
 from jaxelm.models.rules.minimum import with_derivative
 from jaxelm.models.rules.preparing import PRIOR, Request, prepare
 from jaxelm.models.rules.problem import Fit, Problem

@@ -120,9 +120,9 @@ def barrier(problem: Problem, fit: Fit, bumps: Array) -> Array:
     # share has a margin of 2%.
     fourth = bumps**4
     peaks = fourth**4
-    held = problem.total(peaks / (peaks + 0.495**16)) * 1.02 / MOST_SHARE
-    flank = problem.total(fourth / (fourth + 0.1**4)) / _MOST_FLANK
-    too_wide = 100 * _beyond(jnp.maximum(held, flank) / problem.count - 1)
+    held = problem.mean(peaks / (peaks + 0.495**16)) * 1.02 / MOST_SHARE
+    flank = problem.mean(fourth / (fourth + 0.1**4)) / _MOST_FLANK
+    too_wide = 100 * _beyond(jnp.maximum(held, flank) - 1)
     # With no row near its top, a bump's flank is a ramp, and its height and centre mean nothing.
     even = covered * 8 ** (-fit.used.sum(axis=1) / 2)
     top = problem.total(peaks) / jnp.maximum(_LEAST_TOP**16, _LEAST_FILLED * even)
@@ -144,9 +144,7 @@ def estimate_noise(problem: Problem, fit: Fit, bumps: Array, outputs: Array) -> 
     floor = jnp.square(1e-3 * matmul(fit.heights, bumps)) + 1e-11
 
     def clip(_: int, variance: Array) -> Array:
-        return (
-            problem.total(squares.clip(max=OUTLIER**2 * variance[:, None]) + floor) / problem.count
-        )
+        return problem.mean(squares.clip(max=OUTLIER**2 * variance[:, None]) + floor)
 
     return jnp.sqrt(lax.fori_loop(0, 20, clip, jnp.inf * ones))
 

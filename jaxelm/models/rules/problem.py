@@ -8,6 +8,7 @@ from dataclasses import field
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import STATIC
@@ -95,9 +96,13 @@ class Problem:
         """The weighted sum over the rows."""
         return matmul(values, self.weights)
 
+    def mean(self, values: Array) -> Array:
+        """The weighted mean over the rows."""
+        return self.total(values) / self.count
+
     def inner(self, left: Array, right: Array) -> Array:
         """The weighted inner products of `(…, m, rows)` and `(…, n, rows)` values."""
-        return matmul(left * jax.lax.broadcast(self.weights, left.shape[:-1]), right.mT)
+        return matmul(left * jnp.broadcast_to(self.weights, left.shape), right.mT)
 
     def by_group(self, values: Array) -> Array:
         """The weighted sums of `(n, rows)` values over each group, as `(groups, n)`."""
@@ -130,6 +135,11 @@ class Fit(NamedTuple):
     def active(self) -> Array:
         """`(units,)`, which are in use."""
         return self.used.any(axis=1)
+
+    @property
+    def bent(self) -> Array:
+        """`(curves,)`, which have their bends on."""
+        return self.variances[:, 0] > 0
 
     @property
     def heights(self) -> Array:

@@ -1,9 +1,15 @@
 """The stepwise search for a rule's exceptions: how many, where, and on which inputs.
 
-A *move* adds the most promising bump or drops a weak one. Everything then *settles*: the curves
-are tuned, and the bumps take up or drop inputs. The move stands if it lowers the deviance plus a
-price on each bump, input and curve, as in the extended BIC (Chen and Chen, 2008).
-Nothing is random.
+A *move* adds the most promising bump or drops a weak one, and lets the fit settle. It stands if it
+lowers the deviance plus a price on each bump, input and curve, as in the extended BIC (Chen and
+Chen, 2008). After each success, these are tried in turn:
+
+1. Add a bump.
+2. For each curve, take away its detail, which may be a bump in disguise, and add a bump.
+3. Drop the weakest bump, and then the next weakest.
+
+When one fails, the next move adds a bump to that failure, and so tries a pair or a swap. Nothing
+is random.
 """
 
 from typing import Any, NamedTuple
@@ -12,28 +18,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxelm.core.trees import select
-from jaxelm.linalg.products import nonzero, sum_of_squares
-from jaxelm.models.rules.candidates import (
-    DETAIL,
-    Grid,
-    Shapes,
-    best_bump,
-    best_interaction,
-    bumps_in_curves,
-)
-from jaxelm.models.rules.objective import dispersion, errors
+from jaxelm.basis.curves import BENDS
+from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
+from jaxelm.models.rules.candidates import Grid, best_bump
+from jaxelm.models.rules.diagnostics import best_interaction
+from jaxelm.models.rules.objective import constrain, dispersion, errors
 from jaxelm.models.rules.problem import IGNORED, Fit, Problem
 from jaxelm.models.rules.settling import pick, robust_gain, settle
 from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.loops import Progress
 from jaxelm.runtime.stages import compiled, repeat, when
 
-# The moves, in the order in which they are tried after each success. A positive k drops the kth
-# weakest bump. Some start from the failure before them, and so add a pair or make a swap.
-_REFIT, _FROM_SECOND_CURVE, _FROM_CURVE, _ADD = -3, -2, -1, 0
-_MOVES = (_ADD, _ADD, _FROM_CURVE, _FROM_CURVE, _FROM_SECOND_CURVE, 2, 1, _ADD)
-_AFTER_FAILURE = (1, 3, 7)
+# A curve's detail is all but the two broadest of its bends, which come last.
+_DETAIL = BENDS - 2
+# The search tries to drop this many of the weakest bumps, one at a time.
+_DROPS = 2
 
 
 class _Search(NamedTuple):
@@ -48,7 +47,7 @@ class _Search(NamedTuple):
 
 def most_moves(units: int) -> int:
     """After so many moves the search ends in any case."""
-    return 14 + 6 * units
+    return 24 + 6 * units
 
 
 def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Survey:
@@ -71,30 +70,31 @@ def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Surve
 @compiled(cold=True)
 def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     """The fit with one bump more or fewer, and whether there is such a fit."""
-    at, fit = state.start, state.start.fit
-    move = jnp.array([*_MOVES, _REFIT])[state.failures]
-    adding = (move <= _ADD) & (move > _REFIT) & (fit.variances.any(axis=1).sum() >= -move)
-    adding &= ~fit.active.all()
+    at, fit, (_, score, curvature) = state.start, state.start.fit, state.start.errors
+    attempt, follow_up = jnp.divmod(state.failures, 2)
+    rank = attempt - fit.bent.sum() - 1
+    dropping = (rank >= 0) & (follow_up == 0)
+    adding = (attempt >= 0) & ~dropping & ~fit.active.all()
 
     doubts = sum_of_squares(at.whiteners, axis=1)[:, len(at.rule) :]
     wald = jnp.where(fit.active, (fit.heights**2 / nonzero(doubts)).sum(axis=0), jnp.inf)
-    dropped = fit.active & ((wald[None] < wald[:, None]).sum(axis=1) == move - 1)
+    dropped = dropping & fit.active & ((wald[None] < wald[:, None]).sum(axis=1) == rank)
 
-    hidden, searching = bumps_in_curves(problem, at, grid), adding & (move == _ADD)
-    shape = Shapes(*(part[_FROM_CURVE - move] for part in hidden))
-    best = when(searching, lambda: best_bump(problem, at, grid, hidden), shape)
-    center, log_width = select(searching, best, shape)
-    # A bump on one input has the first claim on the detail of that input's curve.
-    own = log_width < IGNORED
-    claimed = adding & (own.sum() == 1) & own[problem.layout.inputs, None]
+    # This leaves the curves as they are, unless one of them has its turn.
+    variances = fit.variances.at[:, :_DETAIL].multiply(fit.bent.cumsum()[:, None] != attempt)
+    fit = constrain(problem, fit._replace(variances=variances))
+    score += curvature * matmul(at.fit.readout - fit.readout, at.design)
+    unchanged = fit.centers[0], fit.log_widths[0]
+    center, log_width = when(
+        adding, lambda: best_bump(problem, grid, fit, score, curvature), unchanged
+    )
     # A new bump has no height until the next survey's Newton step.
     new = (adding & (np.arange(len(dropped)) == fit.active.argmin()))[:, None]
     fit = fit._replace(
         centers=jnp.where(new, center[None], fit.centers),
         log_widths=jnp.select([new, dropped[:, None]], [log_width[None], IGNORED], fit.log_widths),
-        variances=fit.variances.at[:, :DETAIL].multiply(~claimed),
     )
-    return fit, state.going & (adding | dropped.any() | (move == _REFIT))
+    return fit, state.going & (adding | dropped.any() | (attempt < 0))
 
 
 @compiled(cold=True)
@@ -112,8 +112,9 @@ def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
     # The margin keeps the search from going round in circles.
     better = first | (state.going & (gain > trial.cost - best.cost + 1))
     failures, best = jnp.where(better, 0, state.failures + 1), pick(better, trial, best)
-    start = pick((failures == np.int32(_AFTER_FAILURE)).any(), trial, best)
-    return _Search(pick(first, trial, state.alone), best, start, failures, failures < len(_MOVES))
+    start = pick(failures % 2 == 1, trial, best)
+    going = failures < 2 * (1 + best.fit.bent.sum() + _DROPS)
+    return _Search(pick(first, trial, state.alone), best, start, failures, going)
 
 
 @compiled(cold=True)

@@ -148,14 +148,11 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     of_terms = problem.independent_share * (volume.clip(max=_MOST_COST * len(noise)) + freedom)
     # A bump on one input must be no slight correction to a curve, and no curve in disguise.
     slight = (_LEAST_SIZE * matmul(lies_along, bent) - held).clip(0)
-    broad = problem.total(bumps > 0.1) > _MOST_FLANK * problem.count
-    broad &= (sizes == 1) & (problem.term_prices < jnp.inf).any()
-    refused = (
-        broad | (problem.total(bumps > 0.5) > MOST_SHARE * problem.count)
-    ) & ~problem.all_units
+    broad = (problem.mean(bumps > 0.1) > _MOST_FLANK) & (problem.term_prices < jnp.inf).any()
+    refused = (broad & (sizes == 1)) | (problem.mean(bumps > 0.5) > MOST_SHARE)
     of_bumps = problem.bump_price * fit.active + problem.input_price * sizes + slight
     cost = (of_terms + problem.term_prices).sum(where=freedom > 0) + of_bumps.sum()
-    cost = jnp.where(refused.any(), jnp.inf, cost)
+    cost = jnp.where(refused.any() & ~problem.all_units, jnp.inf, cost)
     return Survey(fit, rule, bumps, outputs, noise, found, cost, tuned, whiteners)
 
 
