@@ -1,14 +1,14 @@
 """Axes that speak in the caller's names, and the caller's rows as they are drawn."""
 
-import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
 from jaxelm.core.data import as_inputs
@@ -19,11 +19,19 @@ _LINE_POINTS = 500
 _UNNAMED = re.compile(r"_child\d|_container\d|_nolegend_")
 
 
-def labelled(ax: Axes | None, across: str, up: str) -> Axes:
-    """`ax`, or the axes of a new figure, with labels that are never read as mathematics."""
+def labelled(
+    ax: Axes | None, across: str, up: str, owner: Any = None, inputs: Iterable[int] = (0, 1)
+) -> Axes:
+    """`ax`, or the axes of a new figure, with labels that are never read as mathematics.
+
+    If `owner` has an encoder, the axes that show its `inputs` speak of the frame's columns instead.
+    """
     ax = plt.subplots(layout="constrained")[1] if ax is None else ax
     ax.set_xlabel(across, parse_math=False)
     ax.set_ylabel(up, parse_math=False)
+    if encoder := getattr(owner, "encoder", None):
+        for axis, at in zip((ax.xaxis, ax.yaxis), inputs, strict=False):
+            _name_input(axis, encoder, at)
     return ax
 
 
@@ -36,27 +44,20 @@ def with_legend(ax: Axes, **options: Any) -> Axes:
     return ax
 
 
-def name_inputs(ax: Axes, owner: Any, inputs: Sequence[int] | np.ndarray) -> Axes:
-    """Marks the axes with a frame's column names, levels and dates, if `owner` has an encoder."""
-    if (encoder := getattr(owner, "encoder", None)) is None:
-        return ax
-    for axis, at in zip((ax.xaxis, ax.yaxis), inputs, strict=False):
-        feature = encoder.features[at]
-        in_words = feature.kind in ("level", "missing", "rank", "date")
-        axis.set_label_text(feature.column if in_words else str(feature))
-        if feature.kind in ("level", "missing"):
-            axis.set_ticks(
-                [0, 1], [level_name(encoder, at, end) for end in (0, 1)], parse_math=False
-            )
-        elif in_words:
-            axis.set_major_locator(MaxNLocator(3, integer=True))
-            axis.set_major_formatter(functools.partial(_tick, encoder, at))
-    return ax
-
-
-def _tick(encoder: Any, at: int, value: float, position: Any = None) -> str:
-    # These ticks are made as the picture is drawn, so their text is escaped instead.
-    return encoder.in_words(at, value).replace("$", r"\$")
+def _name_input(axis: Axis, encoder: Any, at: int) -> None:
+    """Marks an axis with a column's name, and with its levels or dates."""
+    feature = encoder.features[at]
+    axis.set_label_text(feature.column)
+    if feature.kind in ("level", "missing"):
+        axis.set_ticks([0, 1], [level_name(encoder, at, end) for end in (0, 1)], parse_math=False)
+    elif feature.kind in ("rank", "date"):
+        axis.set_major_locator(MaxNLocator(3, integer=True))
+        # These ticks are made as the picture is drawn, so their text is escaped instead.
+        axis.set_major_formatter(
+            lambda value, _=None: encoder.in_words(at, value).replace("$", r"\$")
+        )
+    else:
+        axis.set_label_text(str(feature))
 
 
 def host_inputs(x: Any, count: int | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Ellipse
 
 from jaxelm.basis.base import Basis, check_basis
-from jaxelm.basis.combined import parts_of
+from jaxelm.basis.combined import concat, parts_of
 from jaxelm.basis.radial_units import Radial
 from jaxelm.basis.voting import Tally
 from jaxelm.core import checks
@@ -25,7 +25,7 @@ from jaxelm.model import (
     predict_label,
 )
 from jaxelm.models.rules.problem import IGNORED
-from jaxelm.plot.axes import across, host_inputs, labelled, name_inputs, one_output, with_legend
+from jaxelm.plot.axes import across, host_inputs, labelled, one_output, with_legend
 
 Curve = Callable[[np.ndarray], Any]
 
@@ -82,8 +82,7 @@ def fit(
     bare, x, y = encoded(_regression(model), x, y)
     grid = across(_points(x, y)[0])
     fitted = one_output(predict(bare, grid))
-    ax = data(x, y, curve=curve, ax=ax)
-    name_inputs(ax, model, [0])
+    ax = labelled(data(x, y, curve=curve, ax=ax), "x", "y", model, [0])
     ax.plot(grid, fitted, label="fit")
     if curve is not None and np.ptp(truth := np.asarray(curve(grid))) > 0:
         low, high = truth.min(), truth.max()
@@ -116,7 +115,7 @@ def predictions(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes
         ax.axline((y[0], y[0]), slope=1, color="black", linestyle="--", linewidth=1)
         ax.plot(y, predicted, ".")
         return ax
-    ax = name_inputs(labelled(ax, "x", "y"), model, [0])
+    ax = labelled(ax, "x", "y", model, [0])
     ax.vlines(x[:, 0], y, predicted, color="0.8")
     ax.plot(x[:, 0], y, "o", color="black", fillstyle="none", label="test point")
     ax.plot(x[:, 0], predicted, "x", label="prediction")
@@ -141,31 +140,32 @@ def centers(model: Model | Basis, x: Any = None, *, ax: Axes | None = None) -> A
         >>> len(je.plot.centers(je.basis.radial_at([[0, 0], [1, 2]], 0.5)).patches)
         2
     """
-    parts = _radial_parts(model)
-    at, widths = (np.vstack([getattr(p, name) for p in parts]) for name in ("centers", "widths"))
+    basis = concat(*_radial_parts(model))
+    at, widths = (
+        np.vstack([getattr(p, name) for p in basis.parts]) for name in ("centers", "widths")
+    )
     if at.ndim != 2 or at.shape[1] > 2:
         raise ValueError(f"the centres have shape {at.shape}; expected (units, 1) or (units, 2).")
-    if x is not None:
-        x = host_inputs(encoded(model, x)[1] if isinstance(model, Model) else x, at.shape[1])
     # A unit of a rule model may ignore an input, or all of them.
-    bounded = np.vstack([np.broadcast_to(p.log_widths, p.locations.shape) for p in parts])
+    bounded = np.vstack([np.broadcast_to(p.log_widths, p.locations.shape) for p in basis.parts])
     bounded = bounded < IGNORED / 2
-    extent = np.ptp(at if x is None else x, axis=0) + np.where(bounded, widths, 0).max(axis=0)
     used = bounded.any(axis=1)
-    at, widths = at[used], np.where(bounded, widths, extent)[used]
+    at, widths = at[used], np.where(bounded, widths, 0)[used]
+    rows = (
+        at[:0]
+        if x is None
+        else host_inputs(encoded(model, x)[1] if isinstance(model, Model) else x, at.shape[1])
+    )
+    extent = np.vstack([at - 3 * widths, at + 3 * widths] if x is None else [at, rows])
     if at.shape[1] == 1:
-        ax = name_inputs(labelled(ax, "x", "response"), model, [0])
-        grid = across(np.vstack([at - 3 * widths, at + 3 * widths] if x is None else [at, x]))
-        ax.plot(grid, np.hstack([features(part, grid) for part in parts])[:, used], linewidth=1)
-        at, x = (None if a is None else np.hstack([a, 0 * a]) for a in (at, x))  # type: ignore[assignment]
+        ax = labelled(ax, "x", "response", model, [0])
+        ax.plot(across(extent), features(basis, across(extent))[:, used], linewidth=1)
+        at, rows = np.c_[at, 0 * at], np.c_[rows, 0 * rows]
     else:
-        ax = name_inputs(labelled(ax, "input 0", "input 1"), model, [0, 1])
-        for center, width in zip(at, widths, strict=True):
-            ax.add_patch(
-                Ellipse(center, 2 * width[0], 2 * width[1], fill=False, linewidth=0.7, alpha=0.6)
-            )
-    if x is not None:
-        ax.plot(*x.T, ".", color="0.7", markersize=3, zorder=0)
+        ax = labelled(ax, "input 0", "input 1", model)
+        for center, width in zip(at, np.where(widths, widths, np.ptp(extent, axis=0)), strict=True):
+            ax.add_patch(Ellipse(center, *2 * width, fill=False, linewidth=0.7, alpha=0.6))
+    ax.plot(*rows.T, ".", color="0.7", markersize=3, zorder=0)
     ax.plot(*at.T, "+", color="black")
     return ax
 
@@ -198,7 +198,7 @@ def regions(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     y = np.asarray(as_targets(y, len(x), classes))
     palette = plt.colormaps["tab10" if classes <= 10 else "turbo"]
     colors = palette(np.arange(classes) if classes <= 10 else np.linspace(0, 1, classes))
-    ax = name_inputs(labelled(ax, "input 0", "input 1"), model, [0, 1])
+    ax = labelled(ax, "input 0", "input 1", model)
     shading = {"cmap": ListedColormap(colors), "vmin": -0.5, "vmax": classes - 0.5, "alpha": 0.2}
     ax.pcolormesh(*sides, np.ma.masked_less(labels, 0), rasterized=True, **shading)  # type: ignore[arg-type]
     for label, color in enumerate(colors):

@@ -16,7 +16,7 @@ from jaxelm.model import Model, encoded, predict, predict_proba
 from jaxelm.models.rules.fitting import RuleInfo
 from jaxelm.models.rules.reading import exceptions, explain
 from jaxelm.models.rules.wording import HALF_HEIGHT, curve_in_words, input_names, sentence
-from jaxelm.plot.axes import across, host_inputs, labelled, name_inputs, one_output, with_legend
+from jaxelm.plot.axes import across, host_inputs, labelled, one_output, with_legend
 from jaxelm.plot.pictures import data
 from jaxelm.training.objective import as_model_data
 from jaxelm.training.parameters import exception_rows
@@ -24,8 +24,8 @@ from jaxelm.training.parameters import exception_rows
 _MOST_SLOPES = 15
 # A classifier's partial residuals are pooled in this many groups of neighbouring rows.
 _POOLS = 40
-# A panel reaches at most this many widths from an exception's centre.
-_REACH = 6
+# An exception's panel reaches at most this many times as far as its half height.
+_REACH = 5
 
 
 def rule(
@@ -33,11 +33,10 @@ def rule(
 ) -> Axes:
     """Draws a model from `fit_rule`: its slopes, then a panel for each curve and each exception.
 
-    A curve is drawn with its slope, over the residuals of the model without that input's effect.
-    An exception is drawn over its two sharpest inputs, or its only one. Behind it are the residuals
-    of the model without it, for the rows that meet its other conditions. Rows with the same value
-    are spread a little. A regression on one input is `data` with the rule, the exceptions and
-    their sum.
+    A curve is drawn with its slope, and an exception over its two sharpest inputs or its only one.
+    Behind each are the residuals of the model without it, for the rows that meet its other
+    conditions. Rows with the same value are spread a little. A regression on one input is `data`
+    with the rule, the exceptions and their sum.
 
     Args:
         model: from `fit_rule`.
@@ -60,11 +59,11 @@ def rule(
     if x.shape[1] == 1 and model.classes is None and np.size(model.intercept) == 1:
         grid = across(x)
         linear, rest = map(one_output, explain(bare, grid))
-        ax = data(x, y, ax=ax)
+        ax = labelled(data(x, y, ax=ax), "x", "y", model, [0])
         ax.plot(grid, linear + rest, color="black", label="sum")
         ax.plot(grid, linear, "--", label="rule")
         ax.plot(grid, rest, label="exceptions")
-        return with_legend(name_inputs(ax, model, [0]))
+        return with_legend(ax)
     found = jax.device_get(exceptions(model, x, info=info))
     y = np.asarray(as_model_data(bare, x, y)[1].y).reshape(len(x), -1)
     targets = y if model.classes is None else y == np.arange(model.classes)
@@ -82,7 +81,7 @@ def rule(
     for cell, (draw, at) in enumerate(panels, start=1):
         panel = ax.figure.add_subplot(cells[cell])
         panel.locator_params(nbins=4)
-        draw(panel, bare, found, at, x, targets)
+        _title(panel, draw(panel, bare, found, at, x, targets))
     return ax
 
 
@@ -111,77 +110,80 @@ def _slopes(ax: Axes, found: Any, x: np.ndarray) -> None:
         with_legend(ax, fontsize="x-small", ncols=1 + outputs // 15, loc=(1.02, 0))
 
 
-def _curve(ax: Axes, model: Model, found: Any, at: int, x: np.ndarray, targets: np.ndarray) -> None:
-    """One input's whole effect, in the output that it moves most, over its partial residuals."""
-    size, order = BENDS + STEPS, x[:, at].argsort()
-    own = np.r_[at, len(model.coef) - size * (x.shape[1] - at) + np.arange(size)]
+def _curve(ax: Axes, model: Model, found: Any, at: int, x: np.ndarray, targets: np.ndarray) -> str:
+    """Draws one input's slope and curve together, and gives the title."""
+    own = np.r_[at, (at - x.shape[1]) * (BENDS + STEPS) + np.arange(BENDS + STEPS)]
+    _along(ax, model, found, own, at, x, targets)
+    # A few far rows must not squeeze the rest into a corner.
+    ax.dataLim.set_points(np.quantile(ax.lines[0].get_xydata(), [0.003, 0.997], axis=0))
+    return curve_in_words(found, at)
+
+
+def _exception(
+    ax: Axes, model: Model, found: Any, at: int, x: np.ndarray, targets: np.ndarray
+) -> str:
+    """Draws one exception over the rows around it, and gives the title."""
+    center, width, own = found.center[at], found.width[at], exception_rows(model)[found.unit[at]]
+    binary = ((x == x.min(axis=0)) | (x == x.max(axis=0))).all(axis=0)
+    # A yes/no input makes a poor axis, so it comes last among those that are used.
+    ranked = np.lexsort([-x.std(axis=0) / width, binary, np.isinf(width)])
+    inputs, reach = np.sort(ranked[: np.isfinite(width).sum().clip(1, 2)]), HALF_HEIGHT * width
+    shown = reach.copy()
+    shown[inputs] *= np.where(binary, np.inf, _REACH)[inputs]
+    distances = np.abs((x - center) / shown).max(axis=1)
+    near = distances <= max(1, distances.min())
+    if len(inputs) == 1:
+        _along(ax, model, found, own, inputs.item(), x[near], targets[near])
+        return sentence(found, at)
+    output, without = _effect(model, own, x)[0], _answers(_without(model, own), x)
+    residuals, effect = ((part - without)[near, output] for part in (targets, _answers(model, x)))
+    norm = CenteredNorm(halfrange=np.abs(effect).max(initial=1e-30))
+    points = _spread(x[:, inputs])[near].T
+    dots = ax.scatter(*points, 5, residuals, cmap="coolwarm", norm=norm, rasterized=True)
+    name = f"probability of {found.classes[output]}" if model.classes else f"output {output}"
+    bar = ax.figure.colorbar(dots, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+    bar.set_label("residual" + f" in {name}" * (targets.shape[1] > 1), parse_math=False)
+    if not binary[inputs].any():
+        ax.add_artist(Ellipse(center[inputs], *(2 * reach[inputs]), fill=False))
+    labelled(ax, *(f"x{each}" for each in inputs), found, inputs)
+    return sentence(found, at)
+
+
+def _along(
+    ax: Axes, model: Model, found: Any, own: Any, at: int, x: np.ndarray, targets: np.ndarray
+) -> None:
+    """The effect of the coefficients in the rows `own`, along one input, over partial residuals."""
+    order = x[:, at].argsort()
     x, targets = x[order], targets[order]
-    effects = np.subtract(predict(model, x), predict(_without(model, own), x)).reshape(len(x), -1)
-    output = (
-        1 if model.classes == 2 else int(np.argmax(effects.std(axis=0) / np.ravel(model.scale)))
-    )
-    effect, fitted = effects[:, output] * (1 + (model.classes == 2)), _answers(model, x)[:, output]
-    points, residuals = _spread(x)[:, at], targets[:, output] - fitted
-    partial = effect + residuals
+    output, effect = _effect(model, own, x)
+    fitted, points = _answers(model, x)[:, output], _spread(x)[:, at]
+    partial = effect + targets[:, output] - fitted
     if model.classes:
         # One label says little about log-odds, so neighbours take a Newton step together.
-        parts = np.stack([points, effect, residuals, fitted * (1 - fitted)])
+        parts = np.stack([points, effect, partial - effect, fitted * (1 - fitted)])
         pools = np.array_split(parts, min(_POOLS, len(x)), axis=1)
         points, partial, residuals, spreads = np.transpose([pool.mean(axis=1) for pool in pools])
         partial += residuals / (spreads + 0.01)
     ax.plot(
         points, partial, ".", color="0.6", markersize=5 if model.classes else 2, rasterized=True
     )
-    ax.plot(x[:, at], effect, color="C0")
-    name = "effect" + f" on {_output_name(found, output)}" * (effects.shape[1] > 1)
-    _title(name_inputs(labelled(ax, f"x{at}", name), found, [at]), curve_in_words(found, at))
-    _crop(ax, np.c_[points, partial])
+    ax.plot(x[:, at], effect)
+    name = "effect" + f" on {_output_name(found, output)}" * (targets.shape[1] > 1)
+    labelled(ax, f"x{at}", name, found, [at])
 
 
-def _exception(
-    ax: Axes, model: Model, found: Any, at: int, x: np.ndarray, targets: np.ndarray
-) -> None:
-    """One exception, in the output that it moves most, over the residuals that it explains."""
-    gaps = (x - found.center[at]) / found.width[at]
-    binary = ((x == x.min(axis=0)) | (x == x.max(axis=0))).all(axis=0)
-    # A yes/no input makes a poor axis, so it comes last among those that are used.
-    ranked = np.lexsort([-gaps.std(axis=0), binary, np.isinf(found.width[at])])
-    inputs = np.sort(ranked[: np.isfinite(found.width[at]).sum().clip(1, 2)])
-    near = np.square(np.delete(gaps, inputs, axis=1)).sum(axis=1) < HALF_HEIGHT**2
-    row = exception_rows(model)[found.unit[at]]
-    output = 1 if model.classes == 2 else int(np.argmax(np.abs(model.coef[row] / model.scale)))
-    without = _answers(_without(model, row), x)
-    residuals, effect = (
-        part[near, output] - without[near, output] for part in (targets, _answers(model, x))
-    )
-    name = "residual" + f" in {_output_name(found, output)}" * (targets.shape[1] > 1)
-    name = name.replace("log-odds", "probability", 1).replace("score", "probability", 1)
-    points = _spread(x[:, inputs])[near]
-    center, width = found.center[at, inputs], found.width[at, inputs]
-    if len(inputs) == 1:
-        order = points[:, 0].argsort()
-        ax.plot(points, residuals, ".", color="0.6", markersize=2, rasterized=True)
-        # A classifier's effect on a probability depends on the other inputs too.
-        style = "." if model.classes else "-"
-        ax.plot(points[order], effect[order], style, color="C3", markersize=2)
-        labelled(ax, f"x{inputs[0]}", name)
-    else:
-        norm = CenteredNorm(halfrange=np.abs(effect).max(initial=1e-30))
-        dots = ax.scatter(
-            points[:, 0], points[:, 1], 5, residuals, cmap="coolwarm", norm=norm, rasterized=True
-        )
-        ax.figure.colorbar(dots, ax=ax).set_label(name, parse_math=False)
-        if not binary[inputs].any():
-            ax.add_artist(Ellipse(center, *(2 * HALF_HEIGHT * width), fill=False))
-        labelled(ax, *(f"x{each}" for each in inputs))
-    _title(name_inputs(ax, found, inputs), sentence(found, at))
-    reach = np.where(binary[inputs], np.inf, _REACH * width)
-    _crop(ax, _spread(x[:, inputs]).clip(center - reach, center + reach), center)
+def _effect(model: Model, own: Any, x: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The output that some coefficients move most, and what they add to it."""
+    effects = np.subtract(predict(model, x), predict(_without(model, own), x)).reshape(len(x), -1)
+    if model.classes == 2:
+        return 1, effects @ [-1, 1]
+    output = np.argmax(effects.std(axis=0) / np.ravel(model.scale))
+    return output, effects[:, output]
 
 
-def _without(model: Model, rows: Any) -> Model:
+def _without(model: Model, own: Any) -> Model:
     coef = np.array(model.coef)
-    coef[rows] = 0
+    coef[own] = 0
     return replace(model, coef=jax.device_put(coef))
 
 
@@ -193,14 +195,6 @@ def _spread(x: np.ndarray) -> np.ndarray:
     """Moves each value by up to 30% of the least gap in its column, so that few overprint."""
     gaps = [np.diff(np.unique(column)).min(initial=np.ptp(column)) for column in x.T]
     return x + gaps * np.random.default_rng(0).uniform(-0.3, 0.3, x.shape)
-
-
-def _crop(ax: Axes, points: np.ndarray, *kept: np.ndarray) -> None:
-    """Keeps a few far rows from squeezing the rest into a corner."""
-    ends = np.vstack([*np.quantile(points, [0.003, 0.997], axis=0), *kept])
-    for limit, low, high in zip(("xlim", "ylim"), ends.min(0), ends.max(0), strict=False):
-        if low < high:
-            ax.set(**{limit: (low - 0.05 * (high - low), high + 0.05 * (high - low))})
 
 
 def _title(ax: Axes, text: str) -> None:

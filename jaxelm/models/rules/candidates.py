@@ -18,7 +18,7 @@ _BEAM, _DEPTH = 24, 3
 
 
 class Grid(NamedTuple):
-    """Bumps on single inputs: `(trials, inputs)` shapes, and their `(trials·inputs, rows)` values."""
+    """Bumps on single inputs: `(trials, inputs)` shapes, and `(trials·inputs, rows)` values."""
 
     centers: Array
     log_widths: Array

@@ -28,8 +28,9 @@ MOST_SHARE = 0.2
 _MOST_FLANK = 0.5
 # It covers four rows, and one of them gets 75% of its height.
 _LEAST_ROWS, _LEAST_TOP = 4.0, 0.75
-# Near its top it has at least this share of the rows that it would have, were they spread evenly.
-_LEAST_FILLED = 0.15
+# Near its top it has at least this share of the rows that it would have, were they spread evenly,
+# less a little for chance.
+_LEAST_FILLED, _CHANCE = 0.6, 0.15
 # Two exceptions cancel if the cosine between their effects on the rows is below minus this.
 _MOST_OPPOSED = 0.4
 
@@ -125,7 +126,7 @@ def barrier(problem: Problem, fit: Fit, bumps: Array) -> Array:
     too_wide = 100 * _beyond(jnp.maximum(held, flank) - 1)
     # With no row near its top, a bump's flank is a ramp, and its height and centre mean nothing.
     even = covered * 8 ** (-fit.used.sum(axis=1) / 2)
-    top = problem.total(peaks) / jnp.maximum(_LEAST_TOP**16, _LEAST_FILLED * even)
+    top = problem.total(peaks) / jnp.maximum(_LEAST_TOP**16, _LEAST_FILLED * even - _CHANCE)
     hollow = (8 + problem.count / 200 + covered) * _beyond(-jnp.log(top + 1e-15))
     products = overlaps * matmul(fit.heights.T, fit.heights)
     scale = lax.rsqrt(jnp.diag(products) + 1e-12)

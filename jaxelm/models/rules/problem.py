@@ -137,11 +137,6 @@ class Fit(NamedTuple):
         return self.used.any(axis=1)
 
     @property
-    def bent(self) -> Array:
-        """`(curves,)`, which have their bends on."""
-        return self.variances[:, 0] > 0
-
-    @property
     def heights(self) -> Array:
         """`(outputs, units)`, the bumps' part of the readout."""
         return self.readout[:, -len(self.centers) :]

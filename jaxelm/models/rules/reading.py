@@ -1,6 +1,5 @@
 """Reading a model as a rule and its exceptions."""
 
-import functools
 from dataclasses import field, replace
 from typing import Any
 
@@ -40,7 +39,7 @@ class Exceptions:
     several outputs they have a last axis for those.
 
     Attributes:
-        center: `(units, inputs)`, in the caller's units.
+        center: `(units, inputs)`, in the caller's units. That of an unused unit is far away.
         width: the same. One width from its centre, an exception is down to 61% of its height.
             It is infinite for an input that the exception ignores.
         height: `(units,)`, what the exception adds to the rule at its centre.
@@ -178,7 +177,7 @@ def _rule(model: Model) -> tuple[Array, Array]:
             offset += matmul(part(jnp.zeros((1, len(coef)), coef.dtype))[0], coef)
         elif isinstance(part, Constant):
             offset += coef[0]
-    return functools.reduce(jnp.add, slopes), offset
+    return sum(slopes), offset
 
 
 def _explain(model: Model, x: Inputs) -> tuple[Array, Array]:
@@ -204,49 +203,55 @@ def _curves(model: Model, slope: Array) -> tuple[Any, Array, Any, Array]:
     straight = jnp.stack([slope, slope], axis=1)
     for part, rows in model.basis.rule_parts():
         if isinstance(part, Curves):
-            coef, scale = model.coef[rows].reshape(*part.centers.shape, -1), part.scaler.scale
+            coef = model.coef[rows].reshape(*part.centers.shape, -1)
             low, high = part.centers[:, 0], part.centers[:, BENDS - 1]
             reach = _END * (high - low)
             # Sigmoids of no sharpness leave only their share of the trend, and no steps.
             smooth = replace(part, sharpness=part.sharpness.at[:, BENDS:].set(0))
-            rises = smooth.expand(jnp.stack([low + reach, high]))
-            rises -= smooth.expand(jnp.stack([low, high - reach]))
-            rises = matmul(rises.reshape(2, len(low), -1).swapaxes(0, 1), coef)
-            ends = straight + (rises / nonzero(reach * scale)[:, None, None]).reshape(
-                straight.shape
-            )
-            places = part.scaler.invert(part.centers[:, BENDS:].T).T
-            return coef.any(axis=(1, 2)), ends, places, 2 * coef[:, BENDS:].reshape(ends.shape)
+            values = smooth.expand(jnp.stack([low, high - reach, low + reach, high]))
+            rises = matmul((values[2:] - values[:2]).T.reshape(len(low), -1, 2).mT, coef)
+            bends = rises / nonzero(reach * part.scaler.scale)[:, None, None]
+            ends, steps = (each.reshape(straight.shape) for each in (bends, 2 * coef[:, BENDS:]))
+            places = part.scaler.invert(part.centers.T[BENDS:]).T
+            return coef.any(axis=(1, 2)), straight + ends, places, steps
     return np.zeros(len(slope), bool), straight, np.zeros((len(slope), 2)), 0 * straight
 
 
 @compiled(cold=True)
 def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> Exceptions:
-    units, height = _gaussian_units(model), model.coef[exception_rows(model)]
-    slope, offset = _rule(model)
-    if errors and [part.shape for part in errors] != [height.shape, slope.shape]:
+    units, own = _gaussian_units(model), exception_rows(model)
+    if errors and [part.shape for part in errors] != [model.coef[own].shape, _rule(model)[0].shape]:
         raise ValueError("info has other sizes than model; expected both from one fit_rule call.")
+    height_error, slope_error = jax.tree.map(
+        lambda part: part.sum(axis=-1) if model.classes == 2 else part, errors or (None, None)
+    )
 
     def count(rows: Inputs, weights: Array) -> tuple[Array, Array]:
         values = jnp.where(weights[:, None] > 0, evaluate(units, rows), 0)
         return (values > 0.5).sum(axis=0), sum_of_squares(values, axis=0)
 
     weights = jnp.ones_like(x.value[:, 0]) if weights is None else weights
-    rows, mass = sum_chunks(count, x, weights, chunk_rows(len(height)))
-    relative = height.reshape(len(height), -1) / nonzero(jnp.reshape(model.scale, (1, -1)))
-    active = height.reshape(len(height), -1).any(axis=1)
+    rows, mass = sum_chunks(count, x, weights, chunk_rows(len(own)))
+    relative = model.coef[own].reshape(len(own), -1) / nonzero(jnp.reshape(model.scale, (1, -1)))
+    active = relative.any(axis=1)
     order = jnp.argsort(jnp.where(active, -mass * sum_of_squares(relative, axis=1), 1))
-    curved, ends, places, steps = _curves(model, slope)
-    readout = height[order], slope, offset, ends, steps
-    errors = (None, None) if errors is None else (errors[0][order], errors[1])
-    if model.classes is not None:
-        scale = jnp.asarray(model.scale, height.dtype)
-        readout = jax.tree.map(lambda part: part / jnp.broadcast_to(scale, part.shape), readout)
-    if model.classes == 2:
-        readout = jax.tree.map(lambda part: part[..., 1] - part[..., 0], readout)
-        errors = jax.tree.map(lambda part: part.sum(axis=-1), errors)
-    height, slope, offset, ends, steps = nan_unless(all_finite(x), readout)
+    model = nan_unless(all_finite(x), _in_log_odds(model))
     # Further training may have moved an ignored width, though never near the data's range.
     width = jnp.where(units.log_widths > IGNORED / 2, jnp.inf, units.widths)
-    of_units = units.centers[order], width[order], height, rows[order], active[order], order
-    return Exceptions(*of_units, slope, offset, curved, ends, places, steps, *errors)
+    of_units = units.centers, width, model.coef[own], rows, active, height_error
+    *of_units, height_error = jax.tree.map(lambda part: part[order], of_units)
+    slope, offset = _rule(model)
+    return Exceptions(
+        *of_units, order, slope, offset, *_curves(model, slope), height_error, slope_error
+    )
+
+
+def _in_log_odds(model: Model) -> Model:
+    """A classifier's scores; or with two classes, the log-odds of the second."""
+    if model.classes is None:
+        return model
+    contrast = np.array([-1, 1]) if model.classes == 2 else np.eye(model.classes)
+    contrast = contrast / jnp.broadcast_to(model.scale, contrast.shape)
+    return replace(
+        model, coef=matmul(model.coef, contrast), intercept=matmul(model.intercept, contrast)
+    )

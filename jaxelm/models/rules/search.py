@@ -29,8 +29,8 @@ from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.loops import Progress
 from jaxelm.runtime.stages import compiled, repeat, when
 
-# A curve's detail is all but the two broadest of its bends, which come last.
-_DETAIL = BENDS - 2
+# The finer bends of a curve are all but the two broadest, which come last.
+_FINER = BENDS - 2
 # The search tries to drop this many of the weakest bumps, one at a time.
 _DROPS = 2
 
@@ -72,7 +72,9 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     """The fit with one bump more or fewer, and whether there is such a fit."""
     at, fit, (_, score, curvature) = state.start, state.start.fit, state.start.errors
     attempt, follow_up = jnp.divmod(state.failures, 2)
-    rank = attempt - fit.bent.sum() - 1
+    detail = _detail(fit)
+    turns = detail.any(axis=1).cumsum()
+    rank = attempt - turns[-1] - 1
     dropping = (rank >= 0) & (follow_up == 0)
     adding = (attempt >= 0) & ~dropping & ~fit.active.all()
 
@@ -81,7 +83,7 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     dropped = dropping & fit.active & ((wald[None] < wald[:, None]).sum(axis=1) == rank)
 
     # This leaves the curves as they are, unless one of them has its turn.
-    variances = fit.variances.at[:, :_DETAIL].multiply(fit.bent.cumsum()[:, None] != attempt)
+    variances = fit.variances * ~(detail & (turns[:, None] == attempt))
     fit = constrain(problem, fit._replace(variances=variances))
     score += curvature * matmul(at.fit.readout - fit.readout, at.design)
     unchanged = fit.centers[0], fit.log_widths[0]
@@ -95,6 +97,12 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
         log_widths=jnp.select([new, dropped[:, None]], [log_width[None], IGNORED], fit.log_widths),
     )
     return fit, state.going & (adding | dropped.any() | (attempt < 0))
+
+
+def _detail(fit: Fit) -> Array:
+    """The columns of each curve that may hide a bump: its finer bends, and a pair of steps."""
+    on = fit.variances > 0
+    return on.at[:, _FINER:BENDS].set(False).at[:, BENDS:].set(on[:, BENDS:].all(axis=1)[:, None])
 
 
 @compiled(cold=True)
@@ -113,7 +121,7 @@ def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
     better = first | (state.going & (gain > trial.cost - best.cost + 1))
     failures, best = jnp.where(better, 0, state.failures + 1), pick(better, trial, best)
     start = pick(failures % 2 == 1, trial, best)
-    going = failures < 2 * (1 + best.fit.bent.sum() + _DROPS)
+    going = failures < 2 * (1 + _detail(best.fit).any(axis=1).sum() + _DROPS)
     return _Search(pick(first, trial, state.alone), best, start, failures, going)
 
 
