@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from jax.typing import ArrayLike
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
+from matplotlib.colors import NoNorm
 from matplotlib.patches import Ellipse
 
 from jaxelm.basis.base import Basis, check_basis
@@ -24,7 +24,7 @@ from jaxelm.model import (
     predict,
     predict_label,
 )
-from jaxelm.models.rules.problem import IGNORED
+from jaxelm.models.rules.reading import read_widths
 from jaxelm.plot.axes import across, host_inputs, labelled, one_output, with_legend
 
 Curve = Callable[[np.ndarray], Any]
@@ -140,17 +140,14 @@ def centers(model: Model | Basis, x: Any = None, *, ax: Axes | None = None) -> A
         >>> len(je.plot.centers(je.basis.radial_at([[0, 0], [1, 2]], 0.5)).patches)
         2
     """
-    basis = concat(*_radial_parts(model))
-    at, widths = (
-        np.vstack([getattr(p, name) for p in basis.parts]) for name in ("centers", "widths")
-    )
+    parts = _radial_parts(model)
+    at = np.vstack([part.centers for part in parts])
     if at.ndim != 2 or at.shape[1] > 2:
         raise ValueError(f"the centres have shape {at.shape}; expected (units, 1) or (units, 2).")
     # A unit of a rule model may ignore an input, or all of them.
-    bounded = np.vstack([np.broadcast_to(p.log_widths, p.locations.shape) for p in basis.parts])
-    bounded = bounded < IGNORED / 2
-    used = bounded.any(axis=1)
-    at, widths = at[used], np.where(bounded, widths, 0)[used]
+    widths = np.nan_to_num(np.vstack([read_widths(part) for part in parts]), posinf=0)
+    used = widths.any(axis=1)
+    at, widths = at[used], widths[used]
     rows = (
         at[:0]
         if x is None
@@ -159,7 +156,7 @@ def centers(model: Model | Basis, x: Any = None, *, ax: Axes | None = None) -> A
     extent = np.vstack([at - 3 * widths, at + 3 * widths] if x is None else [at, rows])
     if at.shape[1] == 1:
         ax = labelled(ax, "x", "response", model, [0])
-        ax.plot(across(extent), features(basis, across(extent))[:, used], linewidth=1)
+        ax.plot(across(extent), features(concat(*parts), across(extent))[:, used], linewidth=1)
         at, rows = np.c_[at, 0 * at], np.c_[rows, 0 * rows]
     else:
         ax = labelled(ax, "input 0", "input 1", model)
@@ -196,14 +193,13 @@ def regions(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     labels = np.reshape(predict_label(bare, grid.reshape(-1, 2)), grid.shape[:2])
     classes = len(model.intercept)
     y = np.asarray(as_targets(y, len(x), classes))
-    palette = plt.colormaps["tab10" if classes <= 10 else "turbo"]
-    colors = palette(np.arange(classes) if classes <= 10 else np.linspace(0, 1, classes))
+    palette = plt.colormaps["tab10" if classes <= 10 else "turbo"].resampled(max(classes, 10))
     ax = labelled(ax, "input 0", "input 1", model)
-    shading = {"cmap": ListedColormap(colors), "vmin": -0.5, "vmax": classes - 0.5, "alpha": 0.2}
-    ax.pcolormesh(*sides, np.ma.masked_less(labels, 0), rasterized=True, **shading)  # type: ignore[arg-type]
-    for label, color in enumerate(colors):
+    labels = np.ma.masked_less(labels, 0)
+    ax.pcolormesh(*sides, labels, cmap=palette, norm=NoNorm(), alpha=0.2, rasterized=True)
+    for label in range(classes):
         name = model.labels[label] if model.labels else f"class {label}"
-        ax.plot(*x[y == label].T, ".", color=color, markersize=4, label=name)
+        ax.plot(*x[y == label].T, ".", color=palette(label), markersize=4, label=name)
     return with_legend(ax, loc="upper right", ncols=1 + classes // 10)
 
 

@@ -37,20 +37,14 @@ def lay_out(z: Array, targets: Array, shares: Array) -> Layout:
     angles = np.arange(1, 2 * BENDS, 2) * half_step
     centers, widths = quantile_cells(z, shares, np.sin(angles / 2) ** 2, np.sin(angles) * half_step)
     bends = _detrended(z, shares, centers, 1 / widths)[0]
-    weighted, chosen = bends * shares[None, None], jnp.arange(len(z))
-    if len(z) > MOST_CURVES:
-        # The inputs whose bends best explain what a straight fit leaves.
-        line = z * shares[None]
-        slopes = jnp.linalg.solve(
-            matmul(line, z.T) + 1e-4 * np.eye(len(z)), matmul(line, targets.T)
-        )
-        scores = sum_of_squares(matmul(weighted, targets.T - matmul(z.T, slopes)), axis=2)
-        gains = scores / ((weighted * bends).sum(axis=2) + 1e-4)
-        chosen = lax.top_k(gains.sum(axis=1), MOST_CURVES)[1]
-    axes = jnp.linalg.eigh(jnp.nan_to_num(matmul(weighted, bends.mT)[chosen]))[1]
+    weighted = bends * shares[None, None]
+    sizes, axes = jnp.linalg.eigh(jnp.nan_to_num(matmul(weighted, bends.mT)))
+    # The curves go to the inputs whose bends explain the most.
+    gains = matmul(axes.mT, matmul(weighted, targets.T)) ** 2 / (sizes[..., None] + 1e-4)
+    chosen = lax.top_k(gains.sum(axis=(1, 2)), min(len(z), MOST_CURVES))[1]
     unrotated = jnp.tile(jnp.eye(BENDS + STEPS, dtype=z.dtype), (len(chosen), 1, 1))
     sharpness = jnp.pad(1 / widths, ((0, 0), (0, STEPS)), constant_values=_STEP_SHARPNESS)
-    rotation = unrotated.at[:, :BENDS, :BENDS].set(axes)
+    rotation = unrotated.at[:, :BENDS, :BENDS].set(axes[chosen])
     return Layout(chosen, z[chosen].argsort(), centers[chosen], sharpness[chosen], rotation)
 
 

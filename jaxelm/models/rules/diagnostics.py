@@ -7,7 +7,6 @@ from jax import Array, lax
 
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, sum_of_squares
 from jaxelm.models.rules.objective import (
-    design_effect,
     dispersion,
     free_columns,
     inverse_factor,
@@ -62,7 +61,7 @@ def standard_errors(problem: Problem, at: Survey, levels: Array) -> tuple[Array,
         hidden = problem.total(
             influence**2 * (hessian * leverage[problem.groups, 0].clip(max=1))[None]
         )
-        variance += share * hidden * design_effect(problem, score[None], influence)
+        variance += share * hidden * dispersion(problem, score[None], curvature[None], influence)
         posterior, of_rows = sum_of_squares(whitener, axis=0)[wanted], matmul(influence**2, hessian)
         doubt = jnp.where(of_rows < _LEAST_DETERMINED * posterior, jnp.inf, posterior - of_rows)
         return safe_sqrt(variance + jnp.where(jnp.pad(levels, (0, units)), 0, share * abs(doubt)))

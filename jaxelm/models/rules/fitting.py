@@ -217,9 +217,8 @@ def _fit_rule(
         found = search(
             replace(held, bump_price=_WELCOME, input_price=np.float32(4)), grid, start, tick
         )
-        found = settle(
-            replace(held, input_price=_WELCOME), found, _on_all_inputs(found.fit), np.True_
-        )
+        released = found.fit._replace(log_widths=found.fit.log_widths.clip(max=_RELEASED))
+        found = settle(replace(held, input_price=_WELCOME), found, released, np.True_)
     else:
         found = search(held, grid, start, tick)
     of_slopes, of_heights = standard_errors(held, found, request.levels)
@@ -229,11 +228,6 @@ def _fit_rule(
     best = when_traced(lambda: with_derivative(problem, found), found.fit)
     reading = of_slopes, of_heights, best_interaction(held, found)[0]
     return _in_callers_units(request, problem, scaler, found, best, *reading, curves, steps)
-
-
-@compiled(cold=True)
-def _on_all_inputs(fit: Fit) -> Fit:
-    return fit._replace(log_widths=jnp.where(fit.used, fit.log_widths, _RELEASED))
 
 
 @compiled("curves", "steps", cold=True)

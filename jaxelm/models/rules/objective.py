@@ -26,8 +26,8 @@ OUTLIER = 4.0
 MOST_SHARE = 0.2
 # Its flank, above a tenth of its height, covers at most this share.
 _MOST_FLANK = 0.5
-# It covers four rows, and one of them gets 75% of its height.
-_LEAST_ROWS, _LEAST_TOP = 4.0, 0.75
+# It covers four rows, and one of them gets 85% of its height.
+_LEAST_ROWS, _LEAST_TOP = 4.0, 0.85
 # Near its top it has at least this share of the rows that it would have, were they spread evenly,
 # less a little for chance.
 _LEAST_FILLED, _CHANCE = 0.6, 0.15
@@ -150,30 +150,26 @@ def estimate_noise(problem: Problem, fit: Fit, bumps: Array, outputs: Array) -> 
     return jnp.sqrt(lax.fori_loop(0, 20, clip, jnp.inf * ones))
 
 
-def design_effect(problem: Problem, score: Array, columns: Array) -> Array:
-    """How much dependence within groups can raise the variance of a sum of `columns · score`.
-
-    It is at most the effect on the plain sum of the scores (Kish, 1965), and at most the number
-    of rows that each of the `columns` covers in a group.
-    """
-    together, alone = problem.by_group(score) ** 2, problem.weights**2
-    # Few groups give a rough estimate, so it is raised by three of its standard errors.
-    margin = 1 + 3 * jnp.sqrt(2 / (1 + together.any(axis=1).sum(dtype=score.dtype)))
-    most = margin * together.sum() / nonzero(matmul(score**2, alone).sum())
-    covered = sum_of_squares(problem.by_group(columns), axis=0) / nonzero(matmul(columns**2, alone))
-    return covered.clip(max=most).clip(1)
-
-
 def dispersion(problem: Problem, score: Array, curvature: Array, columns: Array) -> Array:
     """How many times the variance of each column's score test exceeds what the deviance assumes.
 
-    Groups raise it. So do uneven noise and weights, as the squares of the scores show (Rao and
-    Scott, 1981). A label's variance follows from its chance, which leaves the weights.
+    Uneven noise and weights raise it, as the squares of the scores show (Rao and Scott, 1981).
+    A label's variance follows from its chance, which leaves only the weights.
+
+    Dependence within groups raises it further: by at most its effect on the plain sum of the scores
+    (Kish, 1965), and by at most the number of rows that the column covers in a group.
     """
-    squares = sum_of_squares(score, axis=0)
+    weights, squares = problem.weights, sum_of_squares(score, axis=0)
     assumed = squares if problem.classify else curvature.sum(axis=0)
-    seen, assumed = problem.inner(jnp.stack([squares * problem.weights, assumed]), columns**2)
-    return (design_effect(problem, score, columns) * seen / nonzero(assumed)).clip(1)
+    seen, assumed, alone = problem.inner(
+        jnp.stack([squares * weights, assumed, weights]), columns**2
+    )
+    together = problem.by_group(score) ** 2
+    # Few groups give a rough estimate, so it is raised by three of its standard errors.
+    margin = 1 + 3 * jnp.sqrt(2 / (1 + together.any(axis=1).sum(dtype=score.dtype)))
+    most = margin * together.sum() / nonzero(problem.total(squares * weights))
+    covered = sum_of_squares(problem.by_group(columns), axis=0) / nonzero(alone)
+    return (covered.clip(max=most).clip(1) * seen / nonzero(assumed)).clip(1)
 
 
 def inverse_factor(gram: Array, free: Array) -> Array:

@@ -158,6 +158,12 @@ def exceptions(model: Model, x: Any, *, info: RuleInfo | None = None) -> Excepti
     return replace(found, encoder=model.encoder, classes=classes)
 
 
+def read_widths(units: Radial) -> Array:
+    """The widths in the caller's units. They are infinite on an input that a unit ignores."""
+    # Further training may have moved an ignored width, though never near the data's range.
+    return jnp.where(units.log_widths > IGNORED / 2, jnp.inf, units.widths)
+
+
 def _check_has_rule(model: Model) -> Model:
     if not check_model(model).basis.rule_parts():
         raise TypeError(
@@ -187,8 +193,9 @@ def _explain(model: Model, x: Inputs) -> tuple[Array, Array]:
 
 
 def _gaussian_units(model: Model) -> Radial:
-    ruled = [part for part, _ in model.basis.rule_parts()]
-    rest = [part for part in parts_of(model.basis) if not any(part is each for each in ruled)]
+    rest = [
+        part for part in parts_of(model.basis) if not isinstance(part, Linear | Constant | Curves)
+    ]
     units = rest[0] if len(rest) == 1 else None
     if not isinstance(units, Radial) or units.kernel != "gaussian" or units.normalize:
         raise TypeError(
@@ -235,10 +242,8 @@ def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> 
     relative = model.coef[own].reshape(len(own), -1) / nonzero(jnp.reshape(model.scale, (1, -1)))
     active = relative.any(axis=1)
     order = jnp.argsort(jnp.where(active, -mass * sum_of_squares(relative, axis=1), 1))
-    model = nan_unless(all_finite(x), _in_log_odds(model))
-    # Further training may have moved an ignored width, though never near the data's range.
-    width = jnp.where(units.log_widths > IGNORED / 2, jnp.inf, units.widths)
-    of_units = units.centers, width, model.coef[own], rows, active, height_error
+    model = nan_unless(all_finite(x), in_log_odds(model))
+    of_units = units.centers, read_widths(units), model.coef[own], rows, active, height_error
     *of_units, height_error = jax.tree.map(lambda part: part[order], of_units)
     slope, offset = _rule(model)
     return Exceptions(
@@ -246,7 +251,7 @@ def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> 
     )
 
 
-def _in_log_odds(model: Model) -> Model:
+def in_log_odds(model: Model) -> Model:
     """A classifier's scores; or with two classes, the log-odds of the second."""
     if model.classes is None:
         return model

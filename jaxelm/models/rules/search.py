@@ -80,7 +80,7 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
 
     doubts = sum_of_squares(at.whiteners, axis=1)[:, len(at.rule) :]
     wald = jnp.where(fit.active, (fit.heights**2 / nonzero(doubts)).sum(axis=0), jnp.inf)
-    dropped = dropping & fit.active & ((wald[None] < wald[:, None]).sum(axis=1) == rank)
+    dropped = dropping & fit.active & (wald.argsort().argsort() == rank)
 
     # This leaves the curves as they are, unless one of them has its turn.
     variances = fit.variances * ~(detail & (turns[:, None] == attempt))

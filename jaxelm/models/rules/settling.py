@@ -61,7 +61,7 @@ def _review(problem: Problem, before: _Round, at: Survey) -> _Round:
     """Lets each refined bump take up or drop the one input for which that pays best."""
     z, fit, tuned = problem.inputs, at.fit, at.tuned
 
-    def review(bump: Array, height: Array, shape: Any, inflation: Array) -> tuple[Array, Any]:
+    def review(bump: Array, height: Array, inflation: Array, *shape: Array) -> tuple[Array, Array]:
         gradient = problem.weights * matmul(height, at.errors.score)
         hessian = problem.weights * matmul(height**2, at.errors.curvature)
         used = shape[1] < IGNORED
@@ -83,15 +83,14 @@ def _review(problem: Problem, before: _Round, at: Survey) -> _Round:
         # A bump keeps its last input, and its sign.
         gains = jnp.where((used.sum() > used) & (growths > 0), gains, 0)
         switch = (gains > 0) & (np.arange(len(z)) == gains.argmax())
-        return growths.prod(where=switch), (center, jnp.where(used ^ switch, log_width, IGNORED))
-
-    def if_active(unit: Any) -> tuple[Array, Any]:
-        return when(unit[0], lambda: review(*unit[1:]), (jnp.ones_like(at.cost), unit[3]))
+        return center, jnp.where(used ^ switch, log_width, IGNORED)
 
     inflation = dispersion(problem, *at.errors[1:], at.bumps)
-    units = before.refined & fit.active, at.bumps, fit.heights.T, fit[1:3], inflation
-    growths, shapes = lax.map(if_active, units)
-    reviewed = Fit(tuned.readout.at[:, len(at.rule) :].multiply(growths[None]), *shapes, *tuned[3:])
+    centers, log_widths = lax.map(
+        lambda unit: when(unit[0], lambda: review(*unit[1:]), unit[4:]),
+        (before.refined & fit.active, at.bumps, fit.heights.T, inflation, *fit[1:3]),
+    )
+    reviewed = tuned._replace(centers=centers, log_widths=log_widths)
     # The noise decides which rows are outliers, and so moves the minimum.
     unsettled = jnp.abs(at.noise / before.last.noise - 1) > 300 * epsilon(z) ** 0.5
     # A variance may go back and forth between two neighbours on its grid.

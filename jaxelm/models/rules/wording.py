@@ -15,7 +15,7 @@ _MOST_LEVELS = 3
 def describe(found: Any) -> str:
     """The text of an `Exceptions` record that is on the host."""
     names = input_names(found.encoder, len(found.slope))
-    lines = [f"Rule{_subject(found.classes)}:", f"  {_signed(found.offset)}"]
+    lines = [f"Rule{subject(found.classes)}:", f"  {_signed(found.offset)}"]
     terms = [f"{_signed(slope)} × {name}" for slope, name in zip(found.slope, names, strict=True)]
     longest = max(map(len, terms))
     for at, term in enumerate(terms):
@@ -70,7 +70,8 @@ def input_names(encoder: Encoder | None, count: int) -> list[str]:
     return list(map(str, encoder.features)) if encoder else [f"x{at}" for at in range(count)]
 
 
-def _subject(classes: tuple[str, ...] | None) -> str:
+def subject(classes: tuple[str, ...] | None) -> str:
+    """What a classifier's numbers are in, as the end of a heading."""
     if classes is None:
         return ""
     if len(classes) == 2:
@@ -81,7 +82,7 @@ def _subject(classes: tuple[str, ...] | None) -> str:
 def level_name(encoder: Encoder, at: int, value: float) -> str:
     """What a feature of kind "level" or "missing" says when it is near 0, or near 1."""
     detail = encoder.features[at].detail
-    name, levels = "missing" if detail is None else detail, _levels(encoder, at)
+    name, levels = "missing" if detail is None else detail, encoder.column(at).levels
     if value >= 0.5:
         return name
     if len(levels) == 2 and detail in levels:
@@ -108,16 +109,15 @@ def _place(encoder: Encoder | None, at: int, center: float, width: float) -> str
 
 def _nearest_levels(encoder: Encoder, at: int, center: float, width: float) -> str:
     """The levels whose learned values put them above half the height, the nearest first."""
-    before = sum(len(_levels(encoder, each)) for each in encoder.looked_up if each < at)
-    levels, values = _levels(encoder, at), encoder.learned.value[len(encoder.features) + before :]
+    before = sum(len(encoder.column(each).levels) for each in encoder.looked_up if each < at)
+    levels, values = (
+        encoder.column(at).levels,
+        encoder.learned.value[len(encoder.features) + before :],
+    )
     gaps = np.abs(values[: len(levels)] - center) / width
     near = [levels[each] or "missing" for each in np.argsort(gaps) if gaps[each] < HALF_HEIGHT]
     more = f" and {len(near) - _MOST_LEVELS} more" if len(near) > _MOST_LEVELS else ""
     return f" (as for {', '.join(near[:_MOST_LEVELS])}{more})" if near else ""
-
-
-def _levels(encoder: Encoder, at: int) -> tuple[str | None, ...]:
-    return next(each.levels for each in encoder.columns if each.name == encoder.features[at].column)
 
 
 def _range(center: float, width: float) -> str:
