@@ -113,7 +113,7 @@ def _slopes(ax: Axes, found: Any, x: np.ndarray) -> None:
 
 
 def _residuals(model: Model, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """`(rows, outputs)`. A classifier's are working residuals: a Newton step in each row's score."""
+    """`(rows, outputs)`. A classifier has working residuals: a Newton step in each score."""
     if model.classes is None:
         return np.subtract(y, np.asarray(predict(model, x))).reshape(len(x), -1)
     chances = np.asarray(predict_proba(model, x))
@@ -138,7 +138,7 @@ def _exception(
 ) -> str:
     """Draws one exception over the rows around it, and gives the title."""
     center, reach = found.center[at], HALF_HEIGHT * found.width[at]
-    binary = ((x == x.min(axis=0)) | (x == x.max(axis=0))).all(axis=0)
+    binary = np.array([len(set(column)) <= 2 for column in x.T])
     # A yes/no input makes a poor axis, so it comes last among those that are used.
     ranked = np.lexsort([-x.std(axis=0) / reach, binary, np.isinf(reach)])
     inputs = np.sort(ranked[: np.isfinite(reach).sum().clip(1, 2)])

@@ -10,8 +10,11 @@ from jaxelm.models.rules.curves import quantile_cells
 from jaxelm.models.rules.objective import responses
 from jaxelm.models.rules.problem import FAR, IGNORED, Fit, Problem
 
-# Each input offers this many wide, middling and narrow bumps. Neighbours overlap by half.
-_TRIALS = (4, 10, 18)
+# Each input offers wide, middling and narrow bumps, at these quantiles. The second row runs
+# backwards, so that each has near neighbours in the list, which set its width.
+_TRIALS = np.r_[0.01:0.99:4j, 0.99:0.01:10j, 0.01:0.99:18j]
+# A bump's width is this many times the spacing, so that any true one overlaps some of them well.
+_OVERLAP = 1.4
 # The search keeps this many candidates, and gives them up to this many inputs at once. More inputs
 # may be taken up as a fit settles. Both are round figures.
 _BEAM, _DEPTH = 24, 3
@@ -25,13 +28,12 @@ class Grid(NamedTuple):
     values: Array
 
 
-def make_grid(problem: Problem) -> Grid:
+def make_grid(z: Array, shares: Array) -> Grid:
     """Lays the bumps out by quantiles, so that a skewed input is covered evenly."""
-    middles = np.hstack([np.linspace(0.01, 0.99, count) for count in _TRIALS])
-    z, reach = problem.inputs, 0.8 / np.repeat(_TRIALS, _TRIALS)
-    centers, widths = quantile_cells(z, problem.weights, middles, reach)
-    gaps = lax.collapse((z[None] - centers.T[..., None]) / widths.T[..., None], 0, 2)
-    return Grid(centers.T, jnp.log(widths.T), jnp.exp(-(gaps**2) / 2))
+    centers, spacing = quantile_cells(z, shares, _TRIALS)
+    centers, widths = centers.T, _OVERLAP * spacing.T
+    gaps = lax.collapse((z[None] - centers[..., None]) / widths[..., None], 0, 2)
+    return Grid(centers, jnp.log(widths), jnp.exp(-(gaps**2) / 2))
 
 
 def best_bump(

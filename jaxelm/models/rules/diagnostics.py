@@ -27,46 +27,43 @@ _LEAST_DETERMINED = 0.1
 def standard_errors(problem: Problem, at: Survey, levels: Array) -> tuple[Array, Array]:
     """Those of the slopes, `(outputs, inputs)`, and of the heights, `(outputs, units)`.
 
-    This is the sandwich of Huber (1967), summed by group. It is completed by the noise that rows
-    of high leverage hide, and by the doubt that the penalty hides. The slopes of a category's
-    `levels` mean something only against each other, so their common shift is no such doubt.
+    Each is the larger of two estimates. The sandwich of Huber (1967), summed by group, is too small
+    where a few rows or groups decide a coefficient, since they then leave no residual. The model's
+    own variance, times its `dispersion`, has no such gap. The doubt that the penalty hides is
+    added. The slopes of a category's `levels` mean something only against each other, so their
+    common shift is no such doubt.
+
     Each output is treated as if it alone had placed the bumps, which errs on the safe side.
     """
     fit, curved, share = at.fit, problem.layout.inputs, problem.independent_share
     units, inputs = fit.centers.shape
-    # The design gets a column for each centre and each width: the bump's derivative in it.
-    kept = np.arange(units)[:, None], lax.top_k(-fit.log_widths, min(MOST_INPUTS, inputs))[1]
-    gaps = problem.inputs[kept[1]] - fit.centers[kept][..., None]
-    gaps *= (fit.used / jnp.exp(fit.log_widths))[kept][..., None]
-    shapes = [lax.collapse(at.bumps[:, None] * gaps**power, 0, 2) for power in (1, 2)]
-    design, shaped = jnp.vstack([at.design, *shapes]), fit.used[kept]
-    moving = jnp.stack([shaped & ~problem.binary[kept[1]], shaped]).ravel()
-    free = jnp.hstack([free_columns(problem, fit), moving])
+    # Two more columns for each input of a bump let it shift and widen. They vanish on the bump's
+    # highest row, so the error of a height is that of what rows really get.
+    kept = lax.top_k(-fit.log_widths, min(MOST_INPUTS, inputs))[1]
+    gaps = problem.inputs[kept] - problem.inputs[kept, at.bumps.argmax(axis=1)[:, None], None]
+    gaps *= jnp.take_along_axis(fit.used, kept, axis=1)[..., None]
+    shapes = lax.collapse(at.bumps[:, None] * jnp.hstack([gaps, gaps**2]), 0, 2)
+    design, after = jnp.vstack([at.design, shapes]), (0, len(shapes))
+    free = jnp.pad(free_columns(problem, fit), after, constant_values=True)
     wanted = np.r_[1 : 1 + inputs, len(at.rule) + np.arange(units)]
 
     def of_output(output: tuple[Array, ...]) -> Array:
         score, curvature, penalty, readout = output
-        gram = problem.inner(design * curvature[None], design)
-        whitener = inverse_factor(gram + jnp.diag(jnp.pad(penalty, (0, len(moving)))), free)
-        white = matmul(whitener, design)
-        influence = matmul(whitener.T[wanted], white)
+        gram = problem.inner(design * curvature, design)
+        whitener = inverse_factor(gram + jnp.diag(jnp.pad(penalty, after)), free)
+        covariance = matmul(whitener.T[wanted], whitener)
+        influence, posterior = matmul(covariance, design), covariance[:, wanted].diagonal()
         # A curve's average slope also depends on where the rows happened to fall along it.
-        tilts = (
-            matmul(fit.of_curves(readout).mT, fit.of_curves(at.rule))[:, 0] * problem.inputs[curved]
-        )
-        pulls = (influence * score[None]).at[curved].add(tilts / problem.count)
-        variance = sum_of_squares(problem.by_group(pulls), axis=0)
-        leverage = problem.by_group((curvature * sum_of_squares(white, axis=0))[None])
-        hessian = problem.weights * curvature
-        hidden = problem.total(
-            influence**2 * (hessian * leverage[problem.groups, 0].clip(max=1))[None]
-        )
-        variance += share * hidden * dispersion(problem, score[None], curvature[None], influence)
-        posterior, of_rows = sum_of_squares(whitener, axis=0)[wanted], matmul(influence**2, hessian)
+        curves = (fit.of_curves(readout) * fit.of_curves(at.rule)).sum(axis=1)
+        pulls = (influence * score).at[curved].add(curves * problem.inputs[curved] / problem.count)
+        sandwich = sum_of_squares(problem.by_group(pulls), axis=0)
+        of_rows = problem.total(influence**2 * curvature)
+        variance = sandwich.clip(share * of_rows * dispersion(problem, score, curvature, influence))
         doubt = jnp.where(of_rows < _LEAST_DETERMINED * posterior, jnp.inf, posterior - of_rows)
         return safe_sqrt(variance + jnp.where(jnp.pad(levels, (0, units)), 0, share * abs(doubt)))
 
-    found = lax.map(of_output, (*at.errors[1:], penalties(problem, fit, at.noise), fit.readout))
+    by_output = (part[:, None] for part in at.errors[1:])
+    found = lax.map(of_output, (*by_output, penalties(problem, fit, at.noise), fit.readout))
     return found[:, :inputs], found[:, inputs:]
 
 
@@ -77,19 +74,19 @@ def best_interaction(problem: Problem, at: Survey) -> tuple[Array, Array]:
     They are −1 if noise could do as well.
     """
     z, (_, score, curvature) = problem.inputs, at.errors
-    sums = problem.inner(score[:, None] * z[None], z)
-    spreads = problem.inner(z**2 * sum_of_squares(score, axis=0)[None], z**2)
-    pair = jnp.stack(jnp.divmod((sum_of_squares(sums, axis=0) / nonzero(spreads)).argmax(), len(z)))
+    sums, sizes = (
+        problem.inner(score[:, None] * z[None], z),
+        problem.inner(curvature[:, None] * z[None] ** 2, z**2),
+    )
+    pair = jnp.stack(jnp.divmod((sums**2 / nonzero(sizes)).sum(axis=0).argmax(), len(z)))
     # A score test, in which the present columns adapt to the product.
-    product = z[pair].prod(axis=0)[None]
+    product, alone = z[pair].prod(axis=0)[None], sizes[:, *pair]
     known = matmul(at.whiteners, problem.inner(curvature * product, at.design)[..., None])
-    alone = problem.total(curvature * product**2)
     # The floor keeps rounding from making a near copy of a present column look new.
     novel = (alone - sum_of_squares(known, axis=(1, 2))).clip(0.003 * alone)
-    price = (problem.bump_price + problem.input_price) * dispersion(
-        problem, score, curvature, product
-    )
-    gain = (sums[:, *pair] ** 2 / nonzero(novel)).sum() - price[0]
+    inflation = dispersion(problem, score, curvature, product)[0]
+    gain = (sums[:, *pair] ** 2 / nonzero(novel)).sum()
+    gain -= inflation * (problem.bump_price + problem.input_price)
     return jnp.where(gain > 0, pair.sort(), -1), gain
 
 

@@ -56,7 +56,7 @@ def refine(problem: Problem, at: Survey, start: Fit) -> Fit:
 def with_derivative(problem: Problem, at: Survey) -> Fit:
     """The surveyed minimum, with its implicit derivative in the problem."""
     zero, moved = _coordinates(problem, at, at.fit)
-    rule = rule_columns(problem, at.fit.steps)
+    rule = rule_columns(problem, at.fit.knots)
 
     def gradient(point: Array) -> Array:
         noise = estimate_noise(problem, moved(point), *evaluate(problem, rule, moved(point)))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.affine import Linear
-from jaxelm.basis.curves import BENDS, STEPS
+from jaxelm.basis.curves import STEPS
 from jaxelm.core.data import Data, Inputs
 from jaxelm.core.hashing import hashed
 from jaxelm.core.trees import cast, float_type
@@ -16,7 +16,7 @@ from jaxelm.geometry.scaling import Scaler, fit_scaler
 from jaxelm.model import Model
 from jaxelm.models.rules.candidates import Grid, make_grid
 from jaxelm.models.rules.curves import lay_out
-from jaxelm.models.rules.problem import FAR, IGNORED, Fit, Problem
+from jaxelm.models.rules.problem import IGNORED, Fit, Problem
 from jaxelm.runtime.stages import compiled
 from jaxelm.training.objective import shared_rows
 
@@ -61,13 +61,13 @@ def prepare(
     z, targets = cast(request.line.scaler, dtype)(x).T, scaler(Inputs(targets)).T
     (inputs, rows), outputs = z.shape, len(targets)
     held = lax.stop_gradient((z, targets, shares))
-    copies, layout = _number_copies(*held[:2]), lay_out(*held)
+    copies, (layout, knots) = _number_copies(*held[:2]), lay_out(*held)
     count = (jax.ops.segment_sum(shares, copies, rows) > 0).sum(dtype=dtype)
     low, high = z.min(axis=1), z.max(axis=1)
     binary = ((z == low[:, None]) | (z == high[:, None])).all(axis=1)
 
     def by_column(of_slopes: float, of_heights: float) -> np.ndarray:
-        sizes = 1, inputs, layout.sharpness.size, units
+        sizes = 1, inputs, knots.size, units
         return np.array([0, of_slopes, 0, of_heights], dtype).repeat(sizes)
 
     prior = PRIOR * by_column(not given, not given)
@@ -91,18 +91,18 @@ def prepare(
         binary=binary,
         layout=layout,
         start=start,
-        staged=np.bool_(frozen is not None),
+        staged=frozen is not None,
         alpha=jnp.outer(alpha, by_column(1, given)),
         prior=prior,
         bump_price=jnp.log(count) + 2 * (outputs - classify) + 2,
         input_price=dtype.type(choice + 8),
         term_prices=jnp.where(curves & ~binary[layout.inputs, None], term_prices, jnp.inf),
-        all_units=jnp.bool_(all_units),
+        all_units=all_units,
         classify=classify,
     )
-    off, blank = jnp.zeros_like(layout.sharpness), jnp.zeros((units, inputs), dtype)
-    first = Fit(start, blank, blank + IGNORED, off[:, BENDS:] + FAR, off)
-    return problem, scaler, make_grid(lax.stop_gradient(problem)), first
+    unused = jnp.full((units, inputs), IGNORED, dtype)
+    first = Fit(start, unused, unused, knots, 0 * knots)
+    return problem, scaler, make_grid(held[0], held[2]), first
 
 
 def _number_copies(z: Array, targets: Array) -> Array:

@@ -28,14 +28,12 @@ class Layout(NamedTuple):
     Attributes:
         inputs: `(curves,)`, which inputs may get one.
         order: `(curves, rows)`, the rows sorted along each.
-        centers: `(curves, BENDS)`.
         sharpness: `(curves, sigmoids)`.
-        rotation: `(curves, sigmoids, sigmoids)`. It makes the bends orthogonal on the rows.
+        rotation: `(curves, BENDS, BENDS)`. It makes the bends orthogonal on the rows.
     """
 
     inputs: Array
     order: Array
-    centers: Array
     sharpness: Array
     rotation: Array
 
@@ -116,14 +114,14 @@ class Fit(NamedTuple):
         readout: `(outputs, columns)`.
         centers: `(units, inputs)`.
         log_widths: the same. It is `IGNORED` on each input that a bump does not use.
-        steps: `(curves, STEPS)`, the places of each curve's steps.
+        knots: `(curves, sigmoids)`, the sigmoids' centres. Only those of the steps move.
         variances: `(curves, sigmoids)`, of the prior on each coefficient. Zero turns it off.
     """
 
     readout: Array
     centers: Array
     log_widths: Array
-    steps: Array
+    knots: Array
     variances: Array
 
     @property

@@ -21,6 +21,7 @@ from jax import Array
 from jaxelm.basis.curves import BENDS
 from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.candidates import Grid, best_bump
+from jaxelm.models.rules.curves import FINER_BENDS
 from jaxelm.models.rules.diagnostics import best_interaction
 from jaxelm.models.rules.objective import constrain, dispersion, errors
 from jaxelm.models.rules.problem import IGNORED, Fit, Problem
@@ -29,8 +30,6 @@ from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.loops import Progress
 from jaxelm.runtime.stages import compiled, repeat, when
 
-# The finer bends of a curve are all but the two broadest, which come last.
-_FINER = BENDS - 2
 # The search tries to drop this many of the weakest bumps, one at a time.
 _DROPS = 2
 
@@ -76,33 +75,32 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     turns = detail.any(axis=1).cumsum()
     rank = attempt - turns[-1] - 1
     dropping = (rank >= 0) & (follow_up == 0)
-    adding = (attempt >= 0) & ~dropping & ~fit.active.all()
-
     doubts = sum_of_squares(at.whiteners, axis=1)[:, len(at.rule) :]
     wald = jnp.where(fit.active, (fit.heights**2 / nonzero(doubts)).sum(axis=0), jnp.inf)
-    dropped = dropping & fit.active & (wald.argsort().argsort() == rank)
+    unit = jnp.where(dropping, wald.argsort()[rank], fit.active.argmin())
+    possible = state.going & (fit.active[unit] == dropping)
+    adding = possible & ~dropping & (attempt >= 0)
 
     # This leaves the curves as they are, unless one of them has its turn.
     variances = fit.variances * ~(detail & (turns[:, None] == attempt))
     fit = constrain(problem, fit._replace(variances=variances))
     score += curvature * matmul(at.fit.readout - fit.readout, at.design)
-    unchanged = fit.centers[0], fit.log_widths[0]
     center, log_width = when(
-        adding, lambda: best_bump(problem, grid, fit, score, curvature), unchanged
+        adding, lambda: best_bump(problem, grid, fit, score, curvature), 2 * (fit.centers[unit],)
     )
     # A new bump has no height until the next survey's Newton step.
-    new = (adding & (np.arange(len(dropped)) == fit.active.argmin()))[:, None]
-    fit = fit._replace(
-        centers=jnp.where(new, center[None], fit.centers),
-        log_widths=jnp.select([new, dropped[:, None]], [log_width[None], IGNORED], fit.log_widths),
-    )
-    return fit, state.going & (adding | dropped.any() | (attempt < 0))
+    return fit._replace(
+        centers=fit.centers.at[unit].set(center),
+        log_widths=fit.log_widths.at[unit].set(jnp.where(adding, log_width, IGNORED)),
+    ), possible
 
 
 def _detail(fit: Fit) -> Array:
     """The columns of each curve that may hide a bump: its finer bends, and a pair of steps."""
     on = fit.variances > 0
-    return on.at[:, _FINER:BENDS].set(False).at[:, BENDS:].set(on[:, BENDS:].all(axis=1)[:, None])
+    return (
+        on.at[:, FINER_BENDS:BENDS].set(False).at[:, BENDS:].set(on[:, BENDS:].all(axis=1)[:, None])
+    )
 
 
 @compiled(cold=True)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxelm.core.trees import select
 from jaxelm.linalg.products import epsilon, matmul, nonzero
-from jaxelm.models.rules.curves import move_steps
+from jaxelm.models.rules.curves import detrended, move_steps
 from jaxelm.models.rules.minimum import refine
 from jaxelm.models.rules.objective import OUTLIER, Errors, dispersion, errors
 from jaxelm.models.rules.problem import IGNORED, Fit, Problem
@@ -78,10 +78,12 @@ def _review(problem: Problem, before: _Round, at: Survey) -> _Round:
             after = errors(problem, at.outputs + jnp.outer(height, change), at.noise)
             return robust_gain(problem, at.errors, after)
 
-        gains = lax.map(gain, growths[:, None] * switched - bump[None]) / inflation
+        # The constant and that input's slope make up for what they can.
+        changes = detrended(growths[:, None] * switched - bump[None], z, problem.weights)[0]
+        gains = lax.map(gain, changes) / inflation
         gains += problem.input_price * (2 * used - 1)
-        # A bump keeps its last input, and its sign.
-        gains = jnp.where((used.sum() > used) & (growths > 0), gains, 0)
+        # A bump keeps its sign. If it drops its last input, it is gone.
+        gains = jnp.where(growths > 0, gains, 0)
         switch = (gains > 0) & (np.arange(len(z)) == gains.argmax())
         return center, jnp.where(used ^ switch, log_width, IGNORED)
 

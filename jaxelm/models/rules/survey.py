@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxelm.basis.curves import BENDS, STEPS
 from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
-from jaxelm.models.rules.curves import rule_columns
+from jaxelm.models.rules.curves import FINER_BENDS, rule_columns
 from jaxelm.models.rules.objective import (
     MOST_SHARE,
     Errors,
@@ -35,16 +35,16 @@ _TERMS = np.eye(1 + STEPS, dtype=np.float32).repeat([BENDS] + STEPS * [1], axis=
 _VARIANCES = np.geomspace(1e-12, 300, 41, dtype=np.float32)
 # Tuning ends after so many rounds, in case terms go on and off in turn. It is a round figure.
 _MOST_ROUNDS = 20
-# The prior of a term costs at most this deviance for each output, a round figure. Otherwise a bump
-# could pay its way by making a wavy curve a little smoother.
-_MOST_COST = 50.0
-# The bends miss a kink or a noise-free curve by a little, and that is no finding. In shares of
-# their sum of squares, a step must gain the first, and a bump on that input alone must hold the
-# second. Both are a few times what planted kinks left.
-_LEAST_GAIN, _LEAST_SIZE = 5e-4, 0.03
-# A bump on one input that holds a fifth of evenly spread rows is above a tenth of its height on
-# nearly this share of them. What is broader belongs to a curve.
-_MOST_FLANK = 0.38
+# The bends miss a kink or a noise-free curve by a little, and that is no finding. So a step must
+# gain this share of their sum of squares, which is a few times what planted kinks left.
+_LEAST_GAIN = 5e-4
+# A bump on a curve's input alone must hold these multiples of the sums of squares of its columns.
+# It must dwarf the finer bends, or it is one more wave of the curve, or is cancelled by them. The
+# share of the two broadest bends is a few times what planted kinks left.
+_LEAST_SIZE = np.repeat([2, 0.03, 0], [FINER_BENDS, BENDS - FINER_BENDS, STEPS])
+# A bump undoes a curve if the cosine between their effects is below minus this. One that lies in
+# the trough of a parabola by chance reaches 0.55.
+_MOST_OPPOSED = 0.6
 # Newton's step overshoots where a classifier is sure, so it moves no logit further than this.
 _LONGEST_STEP = 3.0
 
@@ -83,7 +83,7 @@ class Survey(NamedTuple):
 def survey(problem: Problem, fit: Fit, tuning: Any) -> Survey:
     """Evaluates a fit, and with `tuning` tunes its curves on a quadratic model of the deviance."""
     # The columns are a stage of their own, since only they repay the compiler's optimisations.
-    return _survey(problem, fit, rule_columns(problem, fit.steps), tuning)
+    return _survey(problem, fit, rule_columns(problem, fit.knots), tuning)
 
 
 @compiled(cold=True)
@@ -92,25 +92,19 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     bumps, outputs = evaluate(problem, rule, fit)
     noise = estimate_noise(problem, fit, bumps, outputs)
     found, design = errors(problem, outputs, noise), jnp.vstack([rule, bumps])
-    hessians = found.curvature * problem.weights[None]
-    grams = lax.map(lambda hessian: matmul(design * hessian[None], design.T), hessians)
-    gradients, inflation = (
-        problem.inner(found.score, design),
-        dispersion(problem, *found[1:], design),
+    grams = lax.map(
+        lambda curvature: problem.inner(design * curvature[None], design), found.curvature
     )
+    gradients = problem.inner(found.score, design)
+    inflation = dispersion(problem, *found[1:], design)
 
-    def by_term(values: Array) -> Array:
-        """`(outputs, columns, n)` values, summed to `(curves, terms, n)`."""
-        return matmul(_TERMS.T, fit.of_curves(values.sum(axis=0)))
-
-    # The sums of squares that each curve's bends hold, and each bump.
-    alone = grams.diagonal(axis1=1, axis2=2)
-    squares = alone * fit.readout**2
-    bent, held = by_term(squares)[:, 0, 0], squares[:, len(rule) :].sum(axis=0)
-    sizes = fit.used.sum(axis=1)
+    # The inner products of the columns' effects; the sums of squares of the curves' and the bumps'.
+    products = (grams * fit.readout[:, None] * fit.readout[..., None]).sum(axis=0)
+    squares, sizes = products.diagonal(), fit.used.sum(axis=1)
+    own, held = fit.of_curves(squares)[..., 0], squares[len(rule) :]
     lies_along = fit.used[:, problem.layout.inputs] & (sizes[:, None] == 1)
     # Bumps on the same input count too, or one could lower the bar by taking part of the curve.
-    prices = problem.term_prices + _LEAST_GAIN * (bent + matmul(held, lies_along))[:, None]
+    least_gain = _LEAST_GAIN * (own[:, :BENDS].sum(axis=1) + matmul(held, lies_along))
 
     def tune(state: tuple[Any, ...]) -> tuple[Any, ...]:
         rounds, variances, *_ = state
@@ -122,8 +116,10 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
         tried = _VARIANCES[None, None]
         ratios = curvature[..., None] * tried
         gains = (score**2 / inflation[None])[..., None] * tried / (1 + ratios)
-        evidence = by_term(gains - problem.independent_share * jnp.log1p(ratios))
-        margins, present = evidence.max(axis=2) - prices, variances[:, BENDS - 1 :]
+        evidence = (gains - problem.independent_share * jnp.log1p(ratios)).sum(axis=0)
+        evidence = matmul(_TERMS.T, fit.of_curves(evidence))
+        margins = evidence.max(axis=2) - problem.term_prices - least_gain[:, None]
+        present = variances[:, BENDS - 1 :]
         # Two terms may stand in for each other, so only the weakest is turned off at once.
         weakest = jnp.where(present > 0, margins, jnp.inf).argmin()
         stays = np.arange(present.size).reshape(present.shape) != weakest
@@ -143,15 +139,15 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
         tuned = tuned._replace(readout=fit.readout + step)
 
     # A curve pays for its degrees of freedom, and for the volume of its prior that the rows reject.
-    ratios = fit.of_curves(alone.T) * fit.variances[..., None]
-    volume, freedom = matmul(jnp.stack([jnp.log1p(ratios), ratios / (1 + ratios)]).sum(3), _TERMS)
-    of_terms = problem.independent_share * (volume.clip(max=_MOST_COST * len(noise)) + freedom)
-    # A bump on one input must be no slight correction to a curve, and no curve in disguise.
-    slight = (_LEAST_SIZE * matmul(lies_along, bent) - held).clip(0)
-    broad = (problem.mean(bumps > 0.1) > _MOST_FLANK) & (problem.term_prices < jnp.inf).any()
-    refused = (broad & (sizes == 1)) | (problem.mean(bumps > 0.5) > MOST_SHARE)
-    of_bumps = problem.bump_price * fit.active + problem.input_price * sizes + slight
-    cost = (of_terms + problem.term_prices).sum(where=freedom > 0) + of_bumps.sum()
+    ratios = fit.of_curves(grams.diagonal(axis1=1, axis2=2).T) * fit.variances[..., None]
+    of_terms = matmul((jnp.log1p(ratios) + ratios / (1 + ratios)).sum(axis=2), _TERMS)
+    cost = (problem.independent_share * of_terms + problem.term_prices).sum(where=of_terms > 0)
+    cost += (problem.bump_price * fit.active + problem.input_price * sizes).sum()
+    # No price buys a bump that is a slight correction to a curve, undoes one, or is too large.
+    slight = held < matmul(lies_along, matmul(own, _LEAST_SIZE))
+    against = -fit.of_curves(products[:, len(rule) :]).sum(axis=1)
+    undoing = against > _MOST_OPPOSED * jnp.sqrt(jnp.outer(own.sum(axis=1), held))
+    refused = slight | undoing.any(axis=0) | (problem.mean(bumps > 0.5) > MOST_SHARE)
     cost = jnp.where(refused.any() & ~problem.all_units, jnp.inf, cost)
     return Survey(fit, rule, bumps, outputs, noise, found, cost, tuned, whiteners)
 
