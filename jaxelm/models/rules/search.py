@@ -5,11 +5,12 @@ lowers the deviance plus a price on each bump, input and curve, as in the extend
 Chen, 2008). After each success, these are tried in turn:
 
 1. Add a bump.
-2. For each curve, take away its detail, which may be a bump in disguise, and add a bump.
+2. Put a bump in the place of each curve in turn, since the curve may be one in disguise.
 3. Drop the weakest bump, and then the next weakest.
 
-When one fails, the next move adds a bump to that failure, and so tries a pair or a swap. Nothing
-is random.
+When one fails, a *follow-up* adds a bump to that failure, and so tries a pair or a swap. In a
+curve's turn it takes the place of the finer bends only, which finds a bump on top of a true curve.
+Nothing is random.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxelm.basis.curves import BENDS
+from jaxelm.basis.curves import BENDS, STEPS
 from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.candidates import Grid, best_bump
 from jaxelm.models.rules.curves import FINER_BENDS
@@ -71,8 +72,7 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     """The fit with one bump more or fewer, and whether there is such a fit."""
     at, fit, (_, score, curvature) = state.start, state.start.fit, state.start.errors
     attempt, follow_up = jnp.divmod(state.failures, 2)
-    detail = _detail(fit)
-    turns = detail.any(axis=1).cumsum()
+    turns = fit.variances.any(axis=1).cumsum()
     rank = attempt - turns[-1] - 1
     dropping = (rank >= 0) & (follow_up == 0)
     doubts = sum_of_squares(at.whiteners, axis=1)[:, len(at.rule) :]
@@ -82,7 +82,8 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     adding = possible & ~dropping & (attempt >= 0)
 
     # This leaves the curves as they are, unless one of them has its turn.
-    variances = fit.variances * ~(detail & (turns[:, None] == attempt))
+    columns = (follow_up == 0) | (np.arange(BENDS + STEPS) < FINER_BENDS)
+    variances = fit.variances * ~jnp.outer(turns == attempt, columns)
     fit = constrain(problem, fit._replace(variances=variances))
     score += curvature * matmul(at.fit.readout - fit.readout, at.design)
     center, log_width = when(
@@ -93,14 +94,6 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
         centers=fit.centers.at[unit].set(center),
         log_widths=fit.log_widths.at[unit].set(jnp.where(adding, log_width, IGNORED)),
     ), possible
-
-
-def _detail(fit: Fit) -> Array:
-    """The columns of each curve that may hide a bump: its finer bends, and a pair of steps."""
-    on = fit.variances > 0
-    return (
-        on.at[:, FINER_BENDS:BENDS].set(False).at[:, BENDS:].set(on[:, BENDS:].all(axis=1)[:, None])
-    )
 
 
 @compiled(cold=True)
@@ -119,7 +112,7 @@ def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
     better = first | (state.going & (gain > trial.cost - best.cost + 1))
     failures, best = jnp.where(better, 0, state.failures + 1), pick(better, trial, best)
     start = pick(failures % 2 == 1, trial, best)
-    going = failures < 2 * (1 + _detail(best.fit).any(axis=1).sum() + _DROPS)
+    going = failures < 2 * (1 + best.fit.variances.any(axis=1).sum() + _DROPS)
     return _Search(pick(first, trial, state.alone), best, start, failures, going)
 
 
