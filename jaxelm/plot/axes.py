@@ -1,6 +1,5 @@
 """Axes that speak in the caller's names, and the caller's rows as they are drawn."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ from jaxelm.models.rules.wording import level_name
 
 _LINE_POINTS = 500
 # The labels that matplotlib gives to what has none.
-_UNNAMED = re.compile(r"_child\d|_container\d|_nolegend_")
+_UNNAMED = "_child", "_container", "_nolegend_"
 
 
 def labelled(
@@ -38,7 +37,7 @@ def labelled(
 def with_legend(ax: Axes, **options: Any) -> Axes:
     """Adds a legend of the named lines and bars, which may start with `_` or hold `$`."""
     drawn: list[Any] = [*ax.lines, *ax.containers]
-    named = [each for each in drawn if not _UNNAMED.match(each.get_label())]
+    named = [each for each in drawn if not each.get_label().startswith(_UNNAMED)]
     for text in ax.legend(named, [each.get_label() for each in named], **options).get_texts():
         text.set_parse_math(False)
     return ax

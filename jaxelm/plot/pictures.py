@@ -25,6 +25,7 @@ from jaxelm.model import (
     predict_label,
 )
 from jaxelm.models.rules.reading import read_widths
+from jaxelm.models.rules.wording import class_names
 from jaxelm.plot.axes import across, host_inputs, labelled, one_output, with_legend
 
 Curve = Callable[[np.ndarray], Any]
@@ -197,8 +198,7 @@ def regions(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     ax = labelled(ax, "input 0", "input 1", model)
     labels = np.ma.masked_less(labels, 0)
     ax.pcolormesh(*sides, labels, cmap=palette, norm=NoNorm(), alpha=0.2, rasterized=True)
-    for label in range(classes):
-        name = model.labels[label] if model.labels else f"class {label}"
+    for label, name in enumerate(class_names(model) or ()):
         ax.plot(*x[y == label].T, ".", color=palette(label), markersize=4, label=name)
     return with_legend(ax, loc="upper right", ncols=1 + classes // 10)
 

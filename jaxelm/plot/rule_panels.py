@@ -57,7 +57,7 @@ def rule(
     """
     bare, x, y = encoded(model, x, y)
     x = host_inputs(x)
-    if x.shape[1] == 1 and model.classes is None and np.size(model.intercept) == 1:
+    if x.shape[1] == 1 and np.size(model.intercept) == 1:
         grid = across(x)
         linear, rest = map(one_output, explain(bare, grid))
         ax = labelled(data(x, y, ax=ax), "x", "y", model, [0])
@@ -107,7 +107,7 @@ def _slopes(ax: Axes, found: Any, x: np.ndarray) -> None:
     ax.set_yticks(places, labels, parse_math=False, fontsize="small")
     ax.axvline(0, color="black", linewidth=0.8)
     labelled(ax, "slope × standard deviation", "input")
-    _title(ax, f"the rule{subject(found.classes)}" if len(effects) == 1 else "the rule")
+    _title(ax, "the rule" + subject(found.classes) * (len(effects) == 1))
     if len(effects) > 1:
         with_legend(ax, fontsize="x-small", ncols=1 + len(effects) // 15, loc=(1.02, 0))
 
@@ -115,7 +115,7 @@ def _slopes(ax: Axes, found: Any, x: np.ndarray) -> None:
 def _residuals(model: Model, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """`(rows, outputs)`. A classifier has working residuals: a Newton step in each score."""
     if model.classes is None:
-        return np.subtract(y, np.asarray(predict(model, x))).reshape(len(x), -1)
+        return (y - np.asarray(predict(model, x))).reshape(len(x), -1)
     chances = np.asarray(predict_proba(model, x))
     steps = (np.eye(model.classes)[y.astype(int)] - chances) / (chances * (1 - chances) + _DAMPING)
     return steps[:, 1:] if model.classes == 2 else steps
@@ -201,10 +201,6 @@ def _title(ax: Axes, text: str) -> None:
 
 
 def _effect_name(found: Any, output: Any) -> str:
-    if found.classes is None:
-        return "effect" + f" on output {output}" * (found.slope.ndim > 1)
-    return (
-        f"log-odds of {found.classes[1]}"
-        if found.slope.ndim == 1
-        else f"score of {found.classes[output]}"
-    )
+    if found.slope.ndim == 1:
+        return "effect" + subject(found.classes)
+    return "effect on " + (found.classes[output] if found.classes else f"output {output}")

@@ -14,8 +14,6 @@ from jaxelm.runtime.stages import compiled
 
 # At most this many inputs get a curve, since the work grows with the square of their number.
 MOST_CURVES = 16
-# The rotation orders a curve's bends from fine to broad. All but the last two are its finer ones.
-FINER_BENDS = BENDS - 2
 # A step rises within a ten-thousandth of a standard deviation, and has this many rows on each side.
 # Both are round figures.
 _STEP_SHARPNESS, _LEAST_ROWS = 1e4, 8

@@ -162,14 +162,21 @@ def fit_rule(
     )
 
     line, plain, status = linear(data.x, weights=weights), None, np.int32(Status.OK)
-    slope_alpha = np.float32(0) if alpha is None else alpha
+    slope_alpha = 0.0 if alpha is None else alpha
     if fixed or rows < _ROWS_PER_INPUT * inputs:
-        solve: Any = fit if classes is None else fit_softmax
-        given = {} if alpha is None else {"alpha": alpha}
+        solve: Any = fit_softmax if classes else fit
+        slope_alpha = ALPHA if classes and alpha is None else alpha
         plain, info = solve(
-            line, data.x, y, weights=weights, classes=classes, max_bytes=max_bytes, **given
+            line,
+            data.x,
+            y,
+            alpha=slope_alpha,
+            weights=weights,
+            classes=classes,
+            max_bytes=max_bytes,
         )
-        status, slope_alpha = info.status, given.get("alpha", ALPHA) if classes else info.alpha
+        # A regression may have chosen its own.
+        status, slope_alpha = info.status, slope_alpha if classes else info.alpha
     levels = [each.kind == "level" for each in encoder.features] if encoder else [False] * inputs
     groups = pad_rows((data.x, data.y, as_groups(groups, rows)), None)[0][2]
     frozen = plain if fixed else None

@@ -63,8 +63,8 @@ def prepare(
     held = lax.stop_gradient((z, targets, shares))
     copies, (layout, knots) = _number_copies(*held[:2]), lay_out(*held)
     count = (jax.ops.segment_sum(shares, copies, rows) > 0).sum(dtype=dtype)
-    low, high = z.min(axis=1), z.max(axis=1)
-    binary = ((z == low[:, None]) | (z == high[:, None])).all(axis=1)
+    bounds = jnp.stack([z.min(axis=1), z.max(axis=1)])
+    binary = (z[None] == bounds[..., None]).any(axis=0).all(axis=1)
 
     def by_column(of_slopes: float, of_heights: float) -> np.ndarray:
         sizes = 1, inputs, knots.size, units
@@ -87,7 +87,7 @@ def prepare(
         weights=shares * count,
         count=count,
         groups=copies if request.groups is None else request.groups,
-        bounds=jnp.stack([low, high]),
+        bounds=bounds,
         binary=binary,
         layout=layout,
         start=start,
@@ -111,7 +111,7 @@ def _number_copies(z: Array, targets: Array) -> Array:
     If rows with equal inputs can differ in their targets, equal rows are chance, and not copies.
     """
     bits = z.astype(jnp.float32).view(jnp.uint32)
-    hashes = hashed(hashed(bits) + np.arange(len(z), dtype=np.uint32)[:, None]).sum(axis=0)
+    hashes = hashed(bits + np.arange(len(z), dtype=np.uint32)[:, None]).sum(axis=0)
     order, own = hashes.argsort(), np.arange(len(hashes))
     original = order[hashes[order].searchsorted(hashes)]
     # A few rows of a large table share a hash by chance.

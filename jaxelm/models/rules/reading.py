@@ -20,7 +20,7 @@ from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.model import Model, check_model, encoded, predict
 from jaxelm.models.rules.fitting import RuleInfo
 from jaxelm.models.rules.problem import IGNORED
-from jaxelm.models.rules.wording import describe
+from jaxelm.models.rules.wording import class_names, describe
 from jaxelm.runtime.chunks import chunk_rows, sum_chunks
 from jaxelm.runtime.padding import COARSE, map_rows, pad_rows
 from jaxelm.runtime.stages import compiled
@@ -153,9 +153,7 @@ def exceptions(model: Model, x: Any, *, info: RuleInfo | None = None) -> Excepti
     found = _exceptions(bare, *pad_rows(as_inputs(x), None, COARSE), errors)
     if info is not None:
         found = replace(found, shares=info.shares, interaction=info.interaction, status=info.status)
-    names = model.labels or [f"class {label}" for label in range(model.classes or 0)]
-    classes = tuple(map(str, names)) if model.classes else None
-    return replace(found, encoder=model.encoder, classes=classes)
+    return replace(found, encoder=model.encoder, classes=class_names(model))
 
 
 def read_widths(units: Radial) -> Array:

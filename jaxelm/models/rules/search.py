@@ -22,7 +22,6 @@ from jax import Array
 from jaxelm.basis.curves import BENDS, STEPS
 from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.candidates import Grid, best_bump
-from jaxelm.models.rules.curves import FINER_BENDS
 from jaxelm.models.rules.diagnostics import best_interaction
 from jaxelm.models.rules.objective import constrain, dispersion, errors
 from jaxelm.models.rules.problem import IGNORED, Fit, Problem
@@ -31,6 +30,8 @@ from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.loops import Progress
 from jaxelm.runtime.stages import compiled, repeat, when
 
+# A curve's bends run from fine to broad. All but the last two count as its finer ones.
+_FINER = np.arange(BENDS + STEPS) < BENDS - 2
 # The search tries to drop this many of the weakest bumps, one at a time.
 _DROPS = 2
 
@@ -53,7 +54,7 @@ def most_moves(units: int) -> int:
 def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Survey:
     """Makes moves until none of them pays. A plain call tells `tick` of them."""
     left = most_moves(len(first.bumps))
-    tick = tick or int
+    tick = tick or (lambda count: None)
 
     def move(state: _Search) -> _Search:
         nonlocal left
@@ -82,7 +83,7 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     adding = possible & ~dropping & (attempt >= 0)
 
     # This leaves the curves as they are, unless one of them has its turn.
-    columns = (follow_up == 0) | (np.arange(BENDS + STEPS) < FINER_BENDS)
+    columns = (follow_up == 0) | _FINER
     variances = fit.variances * ~jnp.outer(turns == attempt, columns)
     fit = constrain(problem, fit._replace(variances=variances))
     score += curvature * matmul(at.fit.readout - fit.readout, at.design)

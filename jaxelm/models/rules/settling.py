@@ -103,12 +103,13 @@ def _review(problem: Problem, before: _Round, at: Survey) -> _Round:
 
 def _offer(problem: Problem, gradient: Array, hessian: Array) -> tuple[Array, Array]:
     """A centre and a log-width on each input, from a Newton step on a quadratic in the exponent."""
-    z, (low, high), total = problem.inputs, problem.bounds, nonzero(hessian.sum())
-    mean = matmul(z, hessian) / total
+    z, (low, high) = problem.inputs, problem.bounds
+    gradient, hessian = (part / nonzero(hessian.sum()) for part in (gradient, hessian))
+    mean = matmul(z, hessian)
     gaps = z - mean[:, None]
-    variance = matmul(gaps**2, hessian) / total + 1e-6
-    tilt = matmul(gaps, gradient) / (total * variance)
-    bend = matmul(variance[:, None] - gaps**2, gradient) / (total * variance**2)
+    variance = matmul(gaps**2, hessian) + 1e-6
+    tilt = matmul(gaps, gradient) / variance
+    bend = (gradient.sum() - matmul(gaps**2, gradient) / variance) / variance
     edge = jnp.where(tilt > 0, high, low)
     room = jnp.where(problem.binary, (high - low) / 2, jnp.abs(edge - mean))
     precision = jnp.maximum(bend * ~problem.binary, jnp.abs(tilt) / (room + 1e-6)) + 1e-2

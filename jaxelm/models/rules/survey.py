@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxelm.basis.curves import BENDS, STEPS
 from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
-from jaxelm.models.rules.curves import FINER_BENDS, rule_columns
+from jaxelm.models.rules.curves import rule_columns
 from jaxelm.models.rules.objective import (
     MOST_SHARE,
     Errors,
@@ -35,13 +35,10 @@ _TERMS = np.eye(1 + STEPS, dtype=np.float32).repeat([BENDS] + STEPS * [1], axis=
 _VARIANCES = np.geomspace(1e-12, 300, 41, dtype=np.float32)
 # Tuning ends after so many rounds, in case terms go on and off in turn. It is a round figure.
 _MOST_ROUNDS = 20
-# The bends miss a kink or a noise-free curve by a little, and that is no finding. So a step must
-# gain this share of their sum of squares, which is a few times what planted kinks left.
-_LEAST_GAIN = 5e-4
-# A bump on a curve's input alone must hold these multiples of the sums of squares of its columns.
-# It must dwarf the finer bends, or it is one more wave of the curve, or is cancelled by them. The
-# share of the two broadest bends is a few times what planted kinks left.
-_LEAST_SIZE = np.repeat([2, 0.03, 0], [FINER_BENDS, BENDS - FINER_BENDS, STEPS])
+# The bends miss a kink or a noise-free curve by a little, and that is no finding. In shares of
+# their sum of squares, a step must gain the first, and a bump on that input alone must hold the
+# second. Both lie above what planted kinks and sines left.
+_LEAST_GAIN, _LEAST_SIZE = 5e-4, 0.06
 # A bump undoes a curve if the cosine between their effects is below minus this. One that lies in
 # the trough of a parabola by chance reaches 0.55.
 _MOST_OPPOSED = 0.6
@@ -98,13 +95,13 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     gradients = problem.inner(found.score, design)
     inflation = dispersion(problem, *found[1:], design)
 
-    # The inner products of the columns' effects; the sums of squares of the curves' and the bumps'.
+    # The inner products of the columns' effects; the sums of squares of the bends and the bumps.
     products = (grams * fit.readout[:, None] * fit.readout[..., None]).sum(axis=0)
     squares, sizes = products.diagonal(), fit.used.sum(axis=1)
-    own, held = fit.of_curves(squares)[..., 0], squares[len(rule) :]
+    bent, held = fit.of_curves(squares)[:, :BENDS, 0].sum(axis=1), squares[len(rule) :]
     lies_along = fit.used[:, problem.layout.inputs] & (sizes[:, None] == 1)
     # Bumps on the same input count too, or one could lower the bar by taking part of the curve.
-    least_gain = _LEAST_GAIN * (own[:, :BENDS].sum(axis=1) + matmul(held, lies_along))
+    least_gain = _LEAST_GAIN * (bent + matmul(held, lies_along))
 
     def tune(state: tuple[Any, ...]) -> tuple[Any, ...]:
         rounds, variances, *_ = state
@@ -144,9 +141,9 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     cost = (problem.independent_share * of_terms + problem.term_prices).sum(where=of_terms > 0)
     cost += (problem.bump_price * fit.active + problem.input_price * sizes).sum()
     # No price buys a bump that is a slight correction to a curve, undoes one, or is too large.
-    slight = held < matmul(lies_along, matmul(own, _LEAST_SIZE))
-    against = -fit.of_curves(products[:, len(rule) :]).sum(axis=1)
-    undoing = against > _MOST_OPPOSED * jnp.sqrt(jnp.outer(own.sum(axis=1), held))
+    slight = held < _LEAST_SIZE * matmul(lies_along, bent)
+    against = -fit.of_curves(products)[:, :BENDS, len(rule) :].sum(axis=1)
+    undoing = against > _MOST_OPPOSED * jnp.sqrt(jnp.outer(bent, held))
     refused = slight | undoing.any(axis=0) | (problem.mean(bumps > 0.5) > MOST_SHARE)
     cost = jnp.where(refused.any() & ~problem.all_units, jnp.inf, cost)
     return Survey(fit, rule, bumps, outputs, noise, found, cost, tuned, whiteners)

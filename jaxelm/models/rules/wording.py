@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxelm.core.status import Status
+from jaxelm.model import Model
 from jaxelm.table.encoding import Encoder
 
 # In widths from its centre, where a Gaussian is at half its height.
@@ -68,6 +69,13 @@ def sentence(found: Any, at: int) -> str:
 def input_names(encoder: Encoder | None, count: int) -> list[str]:
     """The names of a frame's features, or x0, x1 and so on."""
     return list(map(str, encoder.features)) if encoder else [f"x{at}" for at in range(count)]
+
+
+def class_names(model: Model) -> tuple[str, ...] | None:
+    """A classifier's labels, or class 0, class 1 and so on."""
+    if model.classes:
+        return tuple(map(str, model.labels or (f"class {at}" for at in range(model.classes))))
+    return None
 
 
 def subject(classes: tuple[str, ...] | None) -> str:
