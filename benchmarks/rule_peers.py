@@ -20,12 +20,13 @@ from benchmarks import tables
 
 RESULTS = Path("out/rule_peers.json")
 NAMES = tables.REGRESSION + tables.CLASSIFICATION
+ROWS = 5000
 
 
 def split(name):
-    """`(x, y, x_test, y_test, classes)` in numbers, from at most 5,000 rows."""
+    """`(x, y, x_test, y_test, classes)` in numbers, from at most `ROWS` rows."""
     x, y, classes = tables.load(name)
-    return *tables.split(x, y, max_rows=5000), classes
+    return *tables.split(x, y, max_rows=ROWS), classes
 
 
 def error(y, answers, classes):
@@ -36,8 +37,8 @@ def error(y, answers, classes):
     return log_loss(y, answers / answers.sum(axis=1, keepdims=True), labels=range(classes))
 
 
-def score(model, name):
-    x, y, x_test, y_test, classes = split(name)
+def score(model, table):
+    x, y, x_test, y_test, classes = table
     model.fit(x, y)
     if classes is None:
         return error(y_test, model.predict(x_test), classes)
@@ -46,32 +47,32 @@ def score(model, name):
     return error(y_test, chances, classes)
 
 
-def linear(name):
+def linear(table):
     """Least squares, or logistic regression with the penalty of `fit_softmax`."""
-    classes = split(name)[-1]
+    classes = table[-1]
     model = LogisticRegression(C=10 if classes == 2 else 5, max_iter=2000)
-    return score(make_pipeline(StandardScaler(), model if classes else LinearRegression()), name)
+    return score(make_pipeline(StandardScaler(), model if classes else LinearRegression()), table)
 
 
-def splines(name):
+def splines(table):
     """An additive model: each input, and cubic splines on eight of its quantiles, with a penalty.
 
     Leave-one-out chooses the penalty of a regression, and three folds that of a classifier.
     It is level beyond the training rows.
     """
     readout = RidgeCV(np.logspace(-4, 3, 15))
-    if split(name)[-1]:
+    if table[-1]:
         penalties = {"C": [0.1, 1, 10, 100]}
         readout = GridSearchCV(
             LogisticRegression(max_iter=300), penalties, scoring=held_out_score, cv=3
         )
-    x = split(name)[0]
+    x = table[0]
     knots = [np.unique(np.quantile(column, np.linspace(0, 1, 8))) for column in x.T]
     knots = [own if len(own) > 1 else own + np.arange(2) for own in knots]
     curves = [(SplineTransformer(knots=own[:, None]), [at]) for at, own in enumerate(knots)]
     inside = FunctionTransformer(lambda rows: rows.clip(x.min(axis=0), x.max(axis=0)))
     columns = make_union(StandardScaler(), make_column_transformer(*curves))
-    return score(make_pipeline(inside, columns, readout), name)
+    return score(make_pipeline(inside, columns, readout), table)
 
 
 def held_out_score(model, x, y):
@@ -80,24 +81,24 @@ def held_out_score(model, x, y):
     return np.log(chances.clip(1e-15)).mean()
 
 
-def rulefit(name):
+def rulefit(table):
     """The error, and how many slopes, weights and thresholds it has. Two classes at most."""
     from imodels import RuleFitClassifier, RuleFitRegressor
 
-    if (classes := split(name)[-1]) not in (None, 2):
+    if (classes := table[-1]) not in (None, 2):
         return None
     model = (RuleFitClassifier if classes else RuleFitRegressor)(random_state=0)
-    found = score(model, name)
+    found = score(model, table)
     return found, int(np.count_nonzero(model.coef) + sum(len(r.agg_dict) for r in model.rules_))
 
 
-def boosting(name):
+def boosting(table):
     """The error, and how many entries its tables have."""
     from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
 
-    kind = ExplainableBoostingClassifier if split(name)[-1] else ExplainableBoostingRegressor
+    kind = ExplainableBoostingClassifier if table[-1] else ExplainableBoostingRegressor
     model = kind(outer_bags=1, n_jobs=1, random_state=0)
-    found = score(model, name)
+    found = score(model, table)
     return found, int(sum(np.count_nonzero(scores) for scores in model.term_scores_))
 
 
@@ -109,7 +110,7 @@ def main():
     warnings.simplefilter("ignore")
     for name in parser.parse_args().names:
         if name not in results:
-            results[name] = {"RuleFit": rulefit(name), "EBM": boosting(name)}
+            results[name] = {"RuleFit": rulefit(split(name)), "EBM": boosting(split(name))}
             RESULTS.write_text(json.dumps(results))
         print(name, results[name], flush=True)
 

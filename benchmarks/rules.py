@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 import jaxelm as je
-from benchmarks import planted, rule_peers
+from benchmarks import planted, rule_peers, tables
 
 # A true bump is found if one exception's values on the rows have this cosine with its own.
 LEAST_COSINE = 0.7
@@ -86,25 +86,33 @@ def truth(seed, kinds, shapes):
         print_row(name, *(column.get(name, "") for column in columns.values()))
 
 
-def real(names):
-    """Test errors over an additive spline model's, and whether both halves tell one story."""
+def real(names, rows, all_units):
+    """Test errors over an additive spline model's, and whether both halves tell one story.
+
+    One key is enough: `tests/test_rules.py` shows that another gives the same model, bit for bit.
+    """
     peers = json.loads(rule_peers.RESULTS.read_text()) if rule_peers.RESULTS.exists() else {}
     models = "linear", "`fit_rule`", "`all_units=True`", "RuleFit", "EBM"
     print_row("table", "splines", *models, "curves, exceptions", "slopes that flip", "flagged")
     print_row(*["---"] * 10)
     for name in names:
-        x, y, x_test, y_test, classes = rule_peers.split(name)
+        x, y, x_test, y_test, classes = table = split(name, rows)
         first = np.arange(len(y)) % 2 == 0
-        # Halves are taken by weights, so that they compile nothing. The search ignores its key.
-        fits = [
-            je.fit_rule(jax.random.key(0), x, y, classes=classes, **options)
-            for options in ({}, {"all_units": True}, {"weights": first}, {"weights": ~first})
-        ]
-        answer, splines = je.predict_proba if classes else je.predict, rule_peers.splines(name)
-        errors = [rule_peers.linear(name)]
-        errors += [rule_peers.error(y_test, answer(fit[0], x_test), classes) for fit in fits[:2]]
-        errors += [(peers.get(name, {}).get(peer) or [np.nan])[0] for peer in models[3:]]
-        found = [jax.device_get(je.exceptions(m, x, info=info)) for m, info in fits[:1] + fits[2:]]
+        # Halves are taken by weights, so that they compile nothing.
+        variants = [{}, {"weights": first}, {"weights": ~first}] + [{"all_units": True}] * all_units
+        fits = [je.fit_rule(jax.random.key(0), x, y, classes=classes, **each) for each in variants]
+        answer = je.predict_proba if classes else je.predict
+        ours = [rule_peers.error(y_test, answer(fit[0], x_test), classes) for fit in fits[::3]]
+        if name in tables.MIXED:
+            # The other models get the numbers that `fit_rule` made of the frame.
+            encoder = fits[0][0].encoder
+            numbers = je.table.encode(encoder, x, y), je.table.encode(encoder, x_test)
+            table = np.float64(numbers[0]), y, np.float64(numbers[1]), y_test, classes
+        splines = rule_peers.splines(table)
+        errors = [rule_peers.linear(table), *ours] + [np.nan] * (not all_units)
+        known = peers.get(name, {}) if rows == rule_peers.ROWS else {}
+        errors += [(known.get(peer) or [np.nan])[0] for peer in models[3:]]
+        found = [jax.device_get(je.exceptions(model, x, info=info)) for model, info in fits[:3]]
         scores = np.array([each.slope / each.slope_error.clip(1e-30) for each in found])
         print_row(
             name,
@@ -114,6 +122,12 @@ def real(names):
             f"{((scores > 3).any(axis=0) & (scores < -3).any(axis=0)).sum()} of {scores[0].size}",
             str(sum(not info.ok for _, info in fits)),
         )
+
+
+def split(name, rows):
+    """As `rule_peers.split`, but a table with text, dates or gaps stays a frame."""
+    x, y, classes = (tables.read if name in tables.MIXED else tables.load)(name)
+    return *tables.split(x, y, max_rows=rows), classes
 
 
 def speed():
@@ -136,7 +150,7 @@ def print_row(*cells):
 def main():
     parts = {
         "truth": lambda: truth(options.seed, options.noise, planted.SHAPES[: options.shapes]),
-        "real": lambda: real(options.tables),
+        "real": lambda: real(options.tables, options.rows, options.all_units),
         "speed": speed,
     }
     parser = argparse.ArgumentParser(description=__doc__)
@@ -144,7 +158,10 @@ def main():
     parser.add_argument("--seed", type=int, default=1, help="draws other planted tables")
     parser.add_argument("--noise", nargs="+", choices=COUNTS, default=COUNTS)
     parser.add_argument("--shapes", type=int, help="plants only the first so many shapes")
-    parser.add_argument("--tables", nargs="+", choices=rule_peers.NAMES, default=rule_peers.NAMES)
+    names = tables.NUMERIC + tables.MIXED
+    parser.add_argument("--tables", nargs="+", choices=names, default=names)
+    parser.add_argument("--rows", type=int, default=rule_peers.ROWS, help="of each real table")
+    parser.add_argument("--all-units", action="store_true", help="adds that fit of each real table")
     options = parser.parse_args()
     for name in options.only:
         parts[name]()

@@ -94,7 +94,7 @@ def test_each_exception_has_a_panel_over_its_own_inputs(rng):
     ax = je.plot.rule(replace(model, encoder=je.table.encoder(frame)), frame, y)
     assert [label.get_text() for label in ax.get_yticklabels()] == ["a", "c", "b"]
     np.testing.assert_allclose([bar.get_width() for bar in ax.patches], [1, 2, -3], rtol=1e-5)
-    _, plane, _colorbar, line = ax.figure.axes
+    _, plane, line = ax.figure.axes
     assert (plane.get_xlabel(), plane.get_ylabel(), line.get_xlabel()) == ("a", "c", "b")
     assert line.get_title() == "-1 where b is 2 ± 0.5"
     bump = 9 * np.exp(-2 * np.square(x[:, ::2] - [1, 3]).sum(axis=1))
@@ -106,9 +106,13 @@ def test_each_exception_has_a_panel_over_its_own_inputs(rng):
     classifier = je.Model(basis, np.outer(model.coef, both), 0 * both, 1.0, 2)
     given = plt.subplots()[1]
     assert je.plot.rule(classifier, x, np.ones(300), ax=given) is given
-    without = np.asarray(y) - 0.25 + np.exp(-2 * (b - 2) ** 2)
-    residuals = given.figure.axes[-1].lines[0].get_ydata()
-    np.testing.assert_allclose(residuals, 1 / (1 + np.exp(without)), atol=1e-4)
+    # A classifier is drawn in log-odds, over working residuals.
+    b, effect = given.figure.axes[-1].lines[1].get_data()
+    np.testing.assert_allclose(effect, -np.exp(-2 * (b - 2) ** 2), atol=1e-4)
+    chance = 1 / (1 + np.exp(0.25 - np.asarray(y, float)))
+    working = (1 - chance) / (chance * (1 - chance) + 0.01)
+    colours = given.figure.axes[1].collections[0].get_array()
+    np.testing.assert_allclose(colours, bump + working, atol=1e-2)
 
 
 def test_losses_and_sweeps():
@@ -168,7 +172,7 @@ def test_a_curve_is_drawn_with_its_slope_over_its_partial_residuals(rng):
     model = je.Model(basis, np.r_[1, -1, 2, 1.5 * step.ravel()], np.array(0.0))
     info = je.RuleInfo(0, *[None] * 6, np.array([0.1, np.inf]), np.ones(1), np.zeros(3), [-1, -1])
     ax = je.plot.rule(model, x, je.predict(model, x) + 0.25, info=info)
-    _, curve, plane, _colorbar = ax.figure.axes
+    _, curve, plane = ax.figure.axes
     assert curve.get_title() == "slope -1; a step of +3 at 2"
     (_, partial), (along, effect) = (each.get_data() for each in curve.lines)
     np.testing.assert_allclose(effect, 1.5 * np.sign(along - 2) - along, atol=1e-4)

@@ -56,10 +56,7 @@ def test_a_classifier_finds_an_island_on_the_wrong_side(key, mode):
     model, info = je.fit_rule(key, X, labels, units=6, classes=2, mode=mode)
     right = je.predict_label(model, X) == labels
     assert info.ok and right.mean() > 0.96 and right[island].mean() > 0.85
-    slope, offset = jax.device_get(je.rule(model))
-    assert ((X @ slope + offset[None]).argmax(axis=1) != labels)[island].all()
-    # Beside frozen slopes, the rule's curves may reach some of the island.
-    assert mode == "staged" or (je.explain(model, X)[0].argmax(axis=1) != labels)[island].all()
+    assert (je.explain(model, X)[0].argmax(axis=1) != labels)[island].all()
     first, _ = je.fit_softmax(je.basis.linear(X), X, labels, classes=2)
     same = (model.coef[:2] == first.coef).all() and (model.intercept == first.intercept).all()
     assert same == (mode == "staged")
@@ -69,7 +66,7 @@ def test_units_and_origin_do_not_matter_and_compile_nothing(key, no_compilation)
     je.fit_rule(key, X, Y, units=6)
     x, y = X * [1e-10, 1e3] + [0, 1.7e9], 1e10 * (Y + 20)
     with no_compilation():
-        model, info = je.fit_rule(key, x, y, units=6, learning_rate=0.04)
+        model, info = je.fit_rule(key, x, y, units=6)
     assert info.ok and je.metrics.rmse(je.predict(model, x) / 1e10 - 20, TRUTH) < 0.03
     np.testing.assert_allclose(je.rule(model)[0] * np.array([1e-20, 1e-7]), SLOPE, atol=0.02)
 
@@ -134,6 +131,17 @@ def test_a_given_penalty_gives_the_public_loss_and_train_resumes(key):
     wild, info = je.fit_rule(key, X, Y, units=6, **options | {"learning_rate": 1e3})
     assert info.status == je.Status.DIVERGED
     assert je.metrics.rmse(je.predict(wild, X), TRUTH) < 0.03
+
+
+@pytest.mark.slow
+def test_a_learning_rate_alone_asks_for_annealed_adam(key):
+    searched, _ = je.fit_rule(key, X, Y, units=6)
+    model, info = je.fit_rule(key, X, Y, units=6, learning_rate=0.01, steps=30)
+    assert info.ok and info.steps == 30 and (model.coef != searched.coef).any()
+    assert je.exceptions(model, X).active.sum() == 3
+    assert je.metrics.rmse(je.predict(model, X), TRUTH) < 0.03
+    with pytest.raises(ValueError, match="learning_rate"):
+        je.fit_rule(key, X, Y, units=6, learning_rate=-1)
 
 
 def test_all_units_keeps_every_unit_in_use(key):
@@ -360,8 +368,7 @@ def test_a_gap_in_a_frame_is_a_term_of_the_rule(key, rng):
     model, _ = je.fit_rule(key, frame, y, units=6)
     lines = str(je.exceptions(model, frame)).splitlines()
     assert lines[3].endswith("× age is missing") and len(lines) == 6
-    # The rows with a gap get none of the bump, whether or not that is spelled out.
-    assert lines[5].replace(" and age is not missing", "").startswith("  +3 where age is 61 ± 4 (")
+    assert lines[5].startswith("  +3 where age is 61 ± 4 (")
     np.testing.assert_allclose(je.predict(model, frame), y, atol=0.05)
 
 
@@ -419,6 +426,13 @@ def test_a_kink_is_one_curve():
     found = read(TEN, np.abs(A - 4) + 0.05 * NOISE)[1]
     assert not found.active.any() and not found.step_height.any()
     np.testing.assert_allclose(found.end_slopes[0], [-1, 1], atol=0.1)
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.3])
+@pytest.mark.parametrize("rate", [2, 3, 4])
+def test_a_fast_sine_is_one_curve(rate, noise):
+    found = read(TEN, np.sin(rate * A) + B + noise * NOISE)[1]
+    assert found.curved.tolist() == [True, False] and not found.active.any()
 
 
 def test_a_product_is_said_to_be_left():

@@ -49,7 +49,8 @@ def data(x: Any, y: Any, *, curve: Curve | None = None, ax: Axes | None = None) 
         >>> je.plot.data([0, 1, 2], [0, 1, 4], curve=np.square).get_xlabel()
         'x'
     """
-    x, y = _points(x, y)
+    x = host_inputs(x, 1)[:, 0]
+    y = one_output(as_targets(y, len(x)))
     ax = labelled(ax, "x", "y")
     ax.plot(x, y, ".", color="0.55", label="data")
     if curve is not None:
@@ -81,7 +82,7 @@ def fit(
         ['data', 'fit']
     """
     bare, x, y = encoded(_regression(model), x, y)
-    grid = across(_points(x, y)[0])
+    grid = across(host_inputs(x, 1))
     fitted = one_output(predict(bare, grid))
     ax = labelled(data(x, y, curve=curve, ax=ax), "x", "y", model, [0])
     ax.plot(grid, fitted, label="fit")
@@ -271,11 +272,6 @@ def sweep(
     if 0 < 30 * values[0] < values[-1]:
         ax.set_xscale("log")
     return ax if label is None else with_legend(ax)
-
-
-def _points(x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    x = host_inputs(x, 1)[:, 0]
-    return x, one_output(as_targets(y, len(x)))
 
 
 def _regression(model: Model) -> Model:

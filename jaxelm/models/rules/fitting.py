@@ -161,7 +161,7 @@ def fit_rule(
         f"A search for {units:,} exceptions", needed, max_bytes, "Use fewer units or rows"
     )
 
-    line, plain, status = linear(data.x, weights=weights), None, np.int32(Status.OK)
+    line, status = linear(data.x, weights=weights), np.int32(Status.OK)
     slope_alpha = 0.0 if alpha is None else alpha
     if fixed or rows < _ROWS_PER_INPUT * inputs:
         solve: Any = fit_softmax if classes else fit

@@ -29,7 +29,7 @@ _MOST_FLANK = 0.5
 # It covers four rows, and one of them gets 85% of its height.
 _LEAST_ROWS, _LEAST_TOP = 4.0, 0.85
 # Near its top it has at least this share of the rows that it would have, were they spread evenly,
-# less a little for chance.
+# less a little for chance. At a share of 0.15, exceptions in house prices were centred at sea.
 _LEAST_FILLED, _CHANCE = 0.6, 0.15
 # Two exceptions cancel if the cosine between their effects on the rows is below minus this.
 _MOST_OPPOSED = 0.4
@@ -127,6 +127,8 @@ def barrier(problem: Problem, fit: Fit, bumps: Array) -> Array:
     # With no row near its top, a bump's flank is a ramp, and its height and centre mean nothing.
     even = covered * 8 ** (-fit.used.sum(axis=1) / 2)
     top = problem.total(peaks) / jnp.maximum(_LEAST_TOP**16, _LEAST_FILLED * even - _CHANCE)
+    # The cost grows with the rows that a bump covers, and with the table's, since a flank can gain
+    # on either. The factors are round figures.
     hollow = (8 + problem.count / 200 + covered) * _beyond(-jnp.log(top + 1e-15))
     products = overlaps * matmul(fit.heights.T, fit.heights)
     scale = lax.rsqrt(jnp.diag(products) + 1e-12)

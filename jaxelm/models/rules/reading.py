@@ -194,13 +194,13 @@ def _gaussian_units(model: Model) -> Radial:
     rest = [
         part for part in parts_of(model.basis) if not isinstance(part, Linear | Constant | Curves)
     ]
-    units = rest[0] if len(rest) == 1 else None
-    if not isinstance(units, Radial) or units.kernel != "gaussian" or units.normalize:
-        raise TypeError(
-            f"beside its rule the model has {[type(part).__name__ for part in rest]}; expected one "
-            "set of plain Gaussian units, as from fit_rule. explain takes any model with a rule."
-        )
-    return units
+    match rest:
+        case [Radial(kernel="gaussian", normalize=False) as units]:
+            return units
+    raise TypeError(
+        f"beside its rule the model has {[type(part).__name__ for part in rest]}; expected one "
+        "set of plain Gaussian units, as from fit_rule. explain takes any model with a rule."
+    )
 
 
 def _curves(model: Model, slope: Array) -> tuple[Any, Array, Any, Array]:

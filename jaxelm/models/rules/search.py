@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 
 from jaxelm.basis.curves import BENDS, STEPS
-from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
+from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.models.rules.candidates import Grid, best_bump
 from jaxelm.models.rules.diagnostics import best_interaction
 from jaxelm.models.rules.objective import constrain, dispersion, errors
@@ -71,14 +71,14 @@ def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Surve
 @compiled(cold=True)
 def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     """The fit with one bump more or fewer, and whether there is such a fit."""
-    at, fit, (_, score, curvature) = state.start, state.start.fit, state.start.errors
+    at = state.start
+    fit, (_, score, curvature) = at.fit, at.errors
     attempt, follow_up = jnp.divmod(state.failures, 2)
     turns = fit.variances.any(axis=1).cumsum()
     rank = attempt - turns[-1] - 1
     dropping = (rank >= 0) & (follow_up == 0)
-    doubts = sum_of_squares(at.whiteners, axis=1)[:, len(at.rule) :]
-    wald = jnp.where(fit.active, (fit.heights**2 / nonzero(doubts)).sum(axis=0), jnp.inf)
-    unit = jnp.where(dropping, wald.argsort()[rank], fit.active.argmin())
+    weakest = jnp.where(fit.active, at.wald, jnp.inf).argsort()
+    unit = jnp.where(dropping, weakest[rank], fit.active.argmin())
     possible = state.going & (fit.active[unit] == dropping)
     adding = possible & ~dropping & (attempt >= 0)
 

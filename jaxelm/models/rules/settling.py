@@ -69,6 +69,8 @@ def _review(problem: Problem, before: _Round, at: Survey) -> _Round:
         # The bump with each input in turn switched on or off, at its best height.
         halves = jnp.square((z - center[:, None]) * jnp.exp(-log_width)[:, None]) / 2
         switched = jnp.exp(-jnp.abs(matmul(used[None], halves) + (1 - 2 * used[:, None]) * halves))
+        # The constant and that input's slope make up for what they can.
+        switched = bump[None] + detrended(switched - bump[None], z, problem.weights)[0]
         growths = matmul(switched, gradient + hessian * bump) / nonzero(
             matmul(switched**2, hessian)
         )
@@ -78,9 +80,7 @@ def _review(problem: Problem, before: _Round, at: Survey) -> _Round:
             after = errors(problem, at.outputs + jnp.outer(height, change), at.noise)
             return robust_gain(problem, at.errors, after)
 
-        # The constant and that input's slope make up for what they can.
-        changes = detrended(growths[:, None] * switched - bump[None], z, problem.weights)[0]
-        gains = lax.map(gain, changes) / inflation
+        gains = lax.map(gain, growths[:, None] * switched - bump[None]) / inflation
         gains += problem.input_price * (2 * used - 1)
         # A bump keeps its sign. If it drops its last input, it is gone.
         gains = jnp.where(growths > 0, gains, 0)

@@ -39,9 +39,10 @@ _MOST_ROUNDS = 20
 # their sum of squares, a step must gain the first, and a bump on that input alone must hold the
 # second. Both lie above what planted kinks and sines left.
 _LEAST_GAIN, _LEAST_SIZE = 5e-4, 0.06
-# A bump undoes a curve if the cosine between their effects is below minus this. One that lies in
-# the trough of a parabola by chance reaches 0.55.
-_MOST_OPPOSED = 0.6
+# At least this share of a bump's sum of squares must be its own, which the rest of the model could
+# not make up for. A bump with less is mostly cancelled, and no row gets its height. Planted bumps
+# on curves have more, and those that a fast sine provokes have less.
+_LEAST_OWN = 0.05
 # Newton's step overshoots where a classifier is sure, so it moves no logit further than this.
 _LONGEST_STEP = 3.0
 
@@ -57,6 +58,7 @@ class Survey(NamedTuple):
         noise: each output's standard deviation about the fit; 1 for a classifier.
         errors: at that noise.
         cost: what the fit must pay for its curves and bumps, in deviance.
+        wald: `(units,)`, the deviance that dropping each bump would cost, by Wald's test.
         tuned: the fit with the variances that the evidence supports, after a Newton step.
         whiteners: for each output, the `inverse_factor` of half the Hessian in `tuned`'s readout.
     """
@@ -68,6 +70,7 @@ class Survey(NamedTuple):
     noise: Array
     errors: Errors
     cost: Array
+    wald: Array
     tuned: Fit
     whiteners: Array
 
@@ -95,9 +98,9 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     gradients = problem.inner(found.score, design)
     inflation = dispersion(problem, *found[1:], design)
 
-    # The inner products of the columns' effects; the sums of squares of the bends and the bumps.
-    products = (grams * fit.readout[:, None] * fit.readout[..., None]).sum(axis=0)
-    squares, sizes = products.diagonal(), fit.used.sum(axis=1)
+    # The sums of squares that the bends of each curve hold, and each bump.
+    alone = grams.diagonal(axis1=1, axis2=2)
+    squares, sizes = (alone * fit.readout**2).sum(axis=0), fit.used.sum(axis=1)
     bent, held = fit.of_curves(squares)[:, :BENDS, 0].sum(axis=1), squares[len(rule) :]
     lies_along = fit.used[:, problem.layout.inputs] & (sizes[:, None] == 1)
     # Bumps on the same input count too, or one could lower the bar by taking part of the curve.
@@ -136,17 +139,16 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
         tuned = tuned._replace(readout=fit.readout + step)
 
     # A curve pays for its degrees of freedom, and for the volume of its prior that the rows reject.
-    ratios = fit.of_curves(grams.diagonal(axis1=1, axis2=2).T) * fit.variances[..., None]
+    ratios = fit.of_curves(alone.T) * fit.variances[..., None]
     of_terms = matmul((jnp.log1p(ratios) + ratios / (1 + ratios)).sum(axis=2), _TERMS)
     cost = (problem.independent_share * of_terms + problem.term_prices).sum(where=of_terms > 0)
     cost += (problem.bump_price * fit.active + problem.input_price * sizes).sum()
-    # No price buys a bump that is a slight correction to a curve, undoes one, or is too large.
+    # No price buys a bump that is a slight correction to a curve, is cancelled, or is too large.
+    wald = (fit.heights**2 / nonzero(sum_of_squares(whiteners[..., len(rule) :], axis=1))).sum(0)
     slight = held < _LEAST_SIZE * matmul(lies_along, bent)
-    against = -fit.of_curves(products)[:, :BENDS, len(rule) :].sum(axis=1)
-    undoing = against > _MOST_OPPOSED * jnp.sqrt(jnp.outer(bent, held))
-    refused = slight | undoing.any(axis=0) | (problem.mean(bumps > 0.5) > MOST_SHARE)
+    refused = slight | (wald < _LEAST_OWN * held) | (problem.mean(bumps > 0.5) > MOST_SHARE)
     cost = jnp.where(refused.any() & ~problem.all_units, jnp.inf, cost)
-    return Survey(fit, rule, bumps, outputs, noise, found, cost, tuned, whiteners)
+    return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, tuned, whiteners)
 
 
 def _newton(

@@ -94,8 +94,7 @@ def level_name(encoder: Encoder, at: int, value: float) -> str:
     if value >= 0.5:
         return name
     if len(levels) == 2 and detail in levels:
-        other = levels[levels[0] == detail]
-        return "missing" if other is None else other
+        return levels[levels[0] == detail] or "missing"
     return f"not {name}"
 
 
