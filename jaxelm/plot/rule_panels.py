@@ -26,7 +26,7 @@ _POOLS = 40
 # This keeps a working residual finite where a classifier is sure and wrong.
 _DAMPING = 0.01
 # An exception's panel reaches at most this many times as far as its half height.
-_REACH = 5
+_REACH = 8
 
 
 def rule(

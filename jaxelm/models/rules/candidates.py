@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.models.rules.curves import quantile_cells
-from jaxelm.models.rules.objective import responses
+from jaxelm.models.rules.objective import Errors, responses
 from jaxelm.models.rules.problem import FAR, IGNORED, Fit, Problem
 
 # Each input offers wide, middling and narrow bumps, at these quantiles. The second row runs
@@ -36,9 +36,7 @@ def make_grid(z: Array, shares: Array) -> Grid:
     return Grid(centers, jnp.log(widths), jnp.exp(-(gaps**2) / 2))
 
 
-def best_bump(
-    problem: Problem, grid: Grid, fit: Fit, score: Array, curvature: Array
-) -> tuple[Array, Array]:
+def best_bump(problem: Problem, grid: Grid, fit: Fit, left: Errors) -> tuple[Array, Array]:
     """The centre and log-widths with the best score test, less half the price of each input.
 
     This is a beam search. As in MARS (Friedman, 1991), a candidate is a parent times a factor on
@@ -47,12 +45,12 @@ def best_bump(
     """
     squares, inputs = grid.values**2, len(problem.binary)
     # Two pseudo-observations damp a single outlier.
-    damping = 2 * problem.mean(curvature)[:, None, None] + 1e-3
+    damping = 2 * problem.mean(left.curvature)[:, None, None] + 1e-3
 
     def extend(parents: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple]:
         (centers, log_widths), values = parents, responses(problem, *parents)[None]
-        scores = problem.inner(score[:, None] * values, grid.values)
-        gains = scores**2 / (problem.inner(curvature[:, None] * values**2, squares) + damping)
+        scores = problem.inner(left.score[:, None] * values, grid.values)
+        gains = scores**2 / (problem.inner(left.curvature[:, None] * values**2, squares) + damping)
         gains = gains.sum(axis=0).reshape(_BEAM, -1, inputs) * (log_widths == IGNORED)[:, None]
         best, places = lax.top_k(gains.ravel(), _BEAM)
         parent, trial, chosen = jnp.unravel_index(places, gains.shape)

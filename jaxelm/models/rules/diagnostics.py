@@ -9,6 +9,7 @@ from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, sum_of_squares
 from jaxelm.models.rules.objective import (
     dispersion,
     free_columns,
+    grouped_variance,
     inverse_factor,
     penalties,
 )
@@ -29,7 +30,7 @@ def standard_errors(problem: Problem, at: Survey, levels: Array) -> tuple[Array,
 
     Each is the larger of two estimates. The sandwich of Huber (1967), summed by group, is too small
     where a few rows or groups decide a coefficient, since they then leave no residual. The model's
-    own variance, times its `dispersion`, has no such gap. The doubt that the penalty hides is
+    own `grouped_variance` has no such gap. The doubt that the penalty hides is
     added. The slopes of a category's `levels` mean something only against each other, so their
     common shift is no such doubt.
 
@@ -58,7 +59,9 @@ def standard_errors(problem: Problem, at: Survey, levels: Array) -> tuple[Array,
         pulls = (influence * score).at[curved].add(curves * problem.inputs[curved] / problem.count)
         sandwich = sum_of_squares(problem.by_group(pulls), axis=0)
         of_rows = problem.total(influence**2 * curvature)
-        variance = sandwich.clip(share * of_rows * dispersion(problem, score, curvature, influence))
+        variance = sandwich.clip(
+            share * grouped_variance(problem, score, influence * curvature**0.5)
+        )
         doubt = jnp.where(of_rows < _LEAST_DETERMINED * posterior, jnp.inf, posterior - of_rows)
         return safe_sqrt(variance + jnp.where(jnp.pad(levels, (0, units)), 0, share * abs(doubt)))
 

@@ -152,26 +152,34 @@ def estimate_noise(problem: Problem, fit: Fit, bumps: Array, outputs: Array) -> 
     return jnp.sqrt(lax.fori_loop(0, 20, clip, jnp.inf * ones))
 
 
+def grouped_variance(problem: Problem, score: Array, columns: Array) -> Array:
+    """The variance of each column's weighted sum with noise of variance 1, dependent as `score` is.
+
+    Dependence within groups raises it by at most its effect on the plain sum of the scores
+    (Kish, 1965), and at most as if the noise were the same throughout each group.
+    """
+    together, squared = problem.by_group(score) ** 2, problem.weights**2
+    # Few groups give a rough estimate, so it is raised by three of its standard errors.
+    margin = 1 + 3 * jnp.sqrt(2 / (1 + together.any(axis=1).sum(dtype=score.dtype)))
+    most = margin * together.sum() / nonzero(matmul(score**2, squared).sum())
+    alone = matmul(columns**2, squared)
+    return sum_of_squares(problem.by_group(columns), axis=0).clip(max=most * alone).clip(alone)
+
+
 def dispersion(problem: Problem, score: Array, curvature: Array, columns: Array) -> Array:
     """How many times the variance of each column's score test exceeds what the deviance assumes.
 
-    Uneven noise and weights raise it, as the squares of the scores show (Rao and Scott, 1981).
-    A label's variance follows from its chance, which leaves only the weights.
-
-    Dependence within groups raises it further: by at most its effect on the plain sum of the scores
-    (Kish, 1965), and by at most the number of rows that the column covers in a group.
+    Weights and groups raise it. So does uneven noise, as the squares of the scores show (Rao and
+    Scott, 1981), except in a classifier: a label's variance follows from its chance.
     """
-    weights, squares = problem.weights, sum_of_squares(score, axis=0)
+    squares = sum_of_squares(score, axis=0)
     assumed = squares if problem.classify else curvature.sum(axis=0)
-    seen, assumed, alone = problem.inner(
-        jnp.stack([squares * weights, assumed, weights]), columns**2
+    seen, assumed, size = problem.inner(
+        jnp.stack([squares, assumed, jnp.ones_like(squares)]), columns**2
     )
-    together = problem.by_group(score) ** 2
-    # Few groups give a rough estimate, so it is raised by three of its standard errors.
-    margin = 1 + 3 * jnp.sqrt(2 / (1 + together.any(axis=1).sum(dtype=score.dtype)))
-    most = margin * together.sum() / nonzero(problem.total(squares * weights))
-    covered = sum_of_squares(problem.by_group(columns), axis=0) / nonzero(alone)
-    return (covered.clip(max=most).clip(1) * seen / nonzero(assumed)).clip(1)
+    return (
+        grouped_variance(problem, score, columns) / nonzero(size) * seen / nonzero(assumed)
+    ).clip(1)
 
 
 def inverse_factor(gram: Array, free: Array) -> Array:

@@ -71,8 +71,7 @@ def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Surve
 @compiled(cold=True)
 def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     """The fit with one bump more or fewer, and whether there is such a fit."""
-    at = state.start
-    fit, (_, score, curvature) = at.fit, at.errors
+    at, fit = state.start, state.start.fit
     attempt, follow_up = jnp.divmod(state.failures, 2)
     turns = fit.variances.any(axis=1).cumsum()
     rank = attempt - turns[-1] - 1
@@ -86,9 +85,11 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     columns = (follow_up == 0) | _FINER
     variances = fit.variances * ~jnp.outer(turns == attempt, columns)
     fit = constrain(problem, fit._replace(variances=variances))
-    score += curvature * matmul(at.fit.readout - fit.readout, at.design)
+    removed = matmul(at.fit.readout - fit.readout, at.design)
+    # What was removed counts as noise, so that it is not taken for outliers.
+    left = errors(problem, at.outputs - removed, jnp.sqrt(at.noise**2 + problem.mean(removed**2)))
     center, log_width = when(
-        adding, lambda: best_bump(problem, grid, fit, score, curvature), 2 * (fit.centers[unit],)
+        adding, lambda: best_bump(problem, grid, fit, left), 2 * (fit.centers[unit],)
     )
     # A new bump has no height until the next survey's Newton step.
     return fit._replace(
