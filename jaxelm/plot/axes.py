@@ -52,9 +52,7 @@ def _name_input(axis: Axis, encoder: Any, at: int) -> None:
     elif feature.kind in ("rank", "date"):
         axis.set_major_locator(MaxNLocator(3, integer=True))
         # These ticks are made as the picture is drawn, so their text is escaped instead.
-        axis.set_major_formatter(
-            lambda value, _=None: encoder.in_words(at, value).replace("$", r"\$")
-        )
+        axis.set_major_formatter(lambda value, _: encoder.in_words(at, value).replace("$", r"\$"))
     else:
         axis.set_label_text(str(feature))
 

@@ -129,7 +129,7 @@ def _curve(
     own = np.r_[at, (at - x.shape[1]) * (BENDS + STEPS) + np.arange(BENDS + STEPS)]
     _along(ax, found, at, x, *_term(model, found, own, x, residuals))
     # A few far rows must not squeeze the rest into a corner.
-    ax.dataLim.set_points(np.quantile(ax.lines[0].get_xydata(), [0.003, 0.997], axis=0))
+    ax.dataLim.set_points(np.quantile(ax.lines[0].get_xydata(), [0.003, 0.997], axis=0))  # type: ignore[arg-type]
     return curve_in_words(found, at)
 
 
@@ -150,13 +150,16 @@ def _exception(
     if len(inputs) == 1:
         _along(ax, found, inputs.item(), x, name, effect, partial)
     else:
-        points, norm = _spread(x[:, inputs]).T, CenteredNorm(halfrange=np.abs(effect).max())
-        dots = ax.scatter(*points, 5, partial, cmap="coolwarm", norm=norm, rasterized=True)
+        (first, second), norm = (
+            _spread(x[:, inputs]).T,
+            CenteredNorm(halfrange=np.abs(effect).max()),
+        )
+        dots = ax.scatter(first, second, 5, partial, cmap="coolwarm", norm=norm, rasterized=True)
         bar = ax.figure.colorbar(dots, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
         bar.set_label(name, parse_math=False)
         if not binary[inputs].any():
             ax.add_artist(Ellipse(center[inputs], *2 * reach[inputs], fill=False))
-        labelled(ax, *(f"x{each}" for each in inputs), found, inputs)
+        labelled(ax, f"x{inputs[0]}", f"x{inputs[1]}", found, inputs)
     return sentence(found, at)
 
 

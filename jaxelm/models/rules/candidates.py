@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.models.rules.curves import quantile_cells
-from jaxelm.models.rules.objective import Errors, responses
+from jaxelm.models.rules.objective import MOST_SHARE, Errors, responses
 from jaxelm.models.rules.problem import FAR, IGNORED, Fit, Problem
 
 # Each input offers wide, middling and narrow bumps, at these quantiles. The second row runs
@@ -36,7 +36,7 @@ def make_grid(z: Array, shares: Array) -> Grid:
     return Grid(centers, jnp.log(widths), jnp.exp(-(gaps**2) / 2))
 
 
-def best_bump(problem: Problem, grid: Grid, fit: Fit, left: Errors) -> tuple[Array, Array]:
+def best_bump(problem: Problem, grid: Grid, fit: Fit, left: Errors) -> list[Array]:
     """The centre and log-widths with the best score test, less half the price of each input.
 
     This is a beam search. As in MARS (Friedman, 1991), a candidate is a parent times a factor on
@@ -57,14 +57,15 @@ def best_bump(problem: Problem, grid: Grid, fit: Fit, left: Errors) -> tuple[Arr
         new = chosen[:, None] == np.arange(inputs)[None]
         centers = jnp.where(new, grid.centers[trial], centers[parent])
         log_widths = jnp.where(new, grid.log_widths[trial], log_widths[parent])
-        merit = best[0] - (log_widths[0] < IGNORED).sum() * problem.input_price / 2
-        return (centers, log_widths), (merit, centers[0], log_widths[0])
+        # A bump that must shrink before it is an exception is marked down.
+        share = problem.mean(responses(problem, centers, log_widths) > 0.5) * ~problem.all_units
+        prices = (log_widths < IGNORED).sum(axis=1) * problem.input_price
+        merits = best / (share / MOST_SHARE).clip(1) ** 2 - prices / 2
+        return (centers, log_widths), (merits, centers, log_widths)
 
     # The constant comes first. Unused units, which are zero everywhere, fill the rest of the beam.
     around = (1, _BEAM), (0, 0)
     centers = jnp.pad(fit.centers, around, constant_values=(0, FAR))[:_BEAM]
     log_widths = jnp.pad(fit.log_widths, around, constant_values=IGNORED)[:_BEAM]
-    merits, centers, log_widths = lax.scan(
-        extend, (centers, log_widths), length=min(_DEPTH, inputs)
-    )[1]
-    return centers[merits.argmax()], log_widths[merits.argmax()]
+    merits, *found = lax.scan(extend, (centers, log_widths), length=min(_DEPTH, inputs))[1]
+    return [part.reshape(-1, inputs)[merits.argmax()] for part in found]

@@ -21,8 +21,8 @@ _STEP_SHARPNESS, _LEAST_ROWS = 1e4, 8
 
 def quantile_cells(z: Array, shares: Array, levels: np.ndarray) -> tuple[Array, Array]:
     """Each input's `(inputs, levels)` quantiles, and the distance from each to its neighbours."""
-    centers = jnp.quantile(z, levels.astype(z.dtype), 1, method="inverted_cdf", weights=shares).T
-    spacing = jnp.abs(jnp.gradient(centers, axis=1))
+    centers = jnp.quantile(z, levels.astype(z.dtype), 1, method="inverted_cdf", weights=shares).T  # type: ignore[call-arg]
+    spacing = jnp.abs(jnp.gradient(centers, axis=1))  # type: ignore[arg-type]
     # An input with few values gets cells that tell them apart.
     return centers, jnp.where(spacing > 1e-3, spacing, 0.15)
 

@@ -86,7 +86,7 @@ def best_interaction(problem: Problem, at: Survey) -> tuple[Array, Array]:
     product, alone = z[pair].prod(axis=0)[None], sizes[:, *pair]
     known = matmul(at.whiteners, problem.inner(curvature * product, at.design)[..., None])
     # The floor keeps rounding from making a near copy of a present column look new.
-    novel = (alone - sum_of_squares(known, axis=(1, 2))).clip(0.003 * alone)
+    novel = (alone - (known**2).sum(axis=(1, 2))).clip(0.003 * alone)
     inflation = dispersion(problem, score, curvature, product)[0]
     gain = (sums[:, *pair] ** 2 / nonzero(novel)).sum()
     gain -= inflation * (problem.bump_price + problem.input_price)

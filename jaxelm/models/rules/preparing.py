@@ -66,7 +66,7 @@ def prepare(
     bounds = jnp.stack([z.min(axis=1), z.max(axis=1)])
     binary = (z[None] == bounds[..., None]).any(axis=0).all(axis=1)
 
-    def by_column(of_slopes: float, of_heights: float) -> np.ndarray:
+    def by_column(of_slopes: float, of_heights: float) -> Any:
         sizes = 1, inputs, knots.size, units
         return np.array([0, of_slopes, 0, of_heights], dtype).repeat(sizes)
 

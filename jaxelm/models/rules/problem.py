@@ -5,7 +5,7 @@ each column of the curves and each bump, in that order.
 """
 
 from dataclasses import field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +71,7 @@ class Problem:
     binary: Array
     layout: Layout
     start: Array
-    staged: Array
+    staged: Any
     alpha: Array
     prior: Array
     bump_price: Array

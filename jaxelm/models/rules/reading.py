@@ -172,7 +172,7 @@ def _check_has_rule(model: Model) -> Model:
 
 
 @compiled(cold=True)
-def _rule(model: Model) -> tuple[Array, Array]:
+def _rule(model: Model) -> tuple[Any, Array]:
     slopes, offset = [], model.intercept
     for part, rows in model.basis.rule_parts():
         coef = model.coef[rows]
@@ -241,8 +241,8 @@ def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> 
     active = relative.any(axis=1)
     order = jnp.argsort(jnp.where(active, -mass * sum_of_squares(relative, axis=1), 1))
     model = nan_unless(all_finite(x), in_log_odds(model))
-    of_units = units.centers, read_widths(units), model.coef[own], rows, active, height_error
-    *of_units, height_error = jax.tree.map(lambda part: part[order], of_units)
+    of_units = units.centers, read_widths(units), model.coef[own], rows, active
+    of_units, height_error = jax.tree.map(lambda part: part[order], (of_units, height_error))
     slope, offset = _rule(model)
     return Exceptions(
         *of_units, order, slope, offset, *_curves(model, slope), height_error, slope_error
@@ -253,7 +253,7 @@ def in_log_odds(model: Model) -> Model:
     """A classifier's scores; or with two classes, the log-odds of the second."""
     if model.classes is None:
         return model
-    contrast = np.array([-1, 1]) if model.classes == 2 else np.eye(model.classes)
+    contrast: Any = np.array([-1, 1]) if model.classes == 2 else np.eye(model.classes)
     contrast = contrast / jnp.broadcast_to(model.scale, contrast.shape)
     return replace(
         model, coef=matmul(model.coef, contrast), intercept=matmul(model.intercept, contrast)

@@ -89,7 +89,7 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     # What was removed counts as noise, so that it is not taken for outliers.
     left = errors(problem, at.outputs - removed, jnp.sqrt(at.noise**2 + problem.mean(removed**2)))
     center, log_width = when(
-        adding, lambda: best_bump(problem, grid, fit, left), 2 * (fit.centers[unit],)
+        adding, lambda: best_bump(problem, grid, fit, left), 2 * [fit.centers[unit]]
     )
     # A new bump has no height until the next survey's Newton step.
     return fit._replace(

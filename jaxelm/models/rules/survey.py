@@ -30,7 +30,7 @@ from jaxelm.models.rules.problem import Fit, Problem
 from jaxelm.runtime.stages import compiled
 
 # `(sigmoids, terms)`, the term to which each column of a curve belongs.
-_TERMS = np.eye(1 + STEPS, dtype=np.float32).repeat([BENDS] + STEPS * [1], axis=0)
+_TERMS: Any = np.eye(1 + STEPS, dtype=np.float32).repeat([BENDS] + STEPS * [1], axis=0)
 # The variances that are tried, in those of the targets. Neighbours differ by a factor of 2.3.
 _VARIANCES = np.geomspace(1e-12, 300, 41, dtype=np.float32)
 # Tuning ends after so many rounds, in case terms go on and off in turn. It is a round figure.
@@ -39,9 +39,8 @@ _MOST_ROUNDS = 20
 # their sum of squares, a step must gain the first, and a bump on that input alone must hold the
 # second. Both lie above what planted kinks and sines left.
 _LEAST_GAIN, _LEAST_SIZE = 5e-4, 0.06
-# At least this share of a bump's sum of squares must be its own, which the rest of the model could
-# not make up for. A bump with less is mostly cancelled, and no row gets its height. Planted bumps
-# on curves have more, and those that a fast sine provokes have less.
+# At least this share of such a bump's sum of squares must be its own, which the curve could not
+# make up for. Planted bumps on curves have more, and those that a fast sine provokes have less.
 _LEAST_OWN = 0.05
 # Newton's step overshoots where a classifier is sure, so it moves no logit further than this.
 _LONGEST_STEP = 3.0
@@ -143,10 +142,11 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     of_terms = matmul((jnp.log1p(ratios) + ratios / (1 + ratios)).sum(axis=2), _TERMS)
     cost = (problem.independent_share * of_terms + problem.term_prices).sum(where=of_terms > 0)
     cost += (problem.bump_price * fit.active + problem.input_price * sizes).sum()
-    # No price buys a bump that is a slight correction to a curve, is cancelled, or is too large.
+    # No price buys a bump that is too large, nor one on a single input that its curve dwarfs or
+    # cancels.
     wald = (fit.heights**2 / nonzero(sum_of_squares(whiteners[..., len(rule) :], axis=1))).sum(0)
-    slight = held < _LEAST_SIZE * matmul(lies_along, bent)
-    refused = slight | (wald < _LEAST_OWN * held) | (problem.mean(bumps > 0.5) > MOST_SHARE)
+    slight = (held < _LEAST_SIZE * matmul(lies_along, bent)) | (wald < _LEAST_OWN * held)
+    refused = (slight & (sizes == 1)) | (problem.mean(bumps > 0.5) > MOST_SHARE)
     cost = jnp.where(refused.any() & ~problem.all_units, jnp.inf, cost)
     return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, tuned, whiteners)
 
