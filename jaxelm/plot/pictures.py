@@ -189,15 +189,14 @@ def regions(model: Model, x: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     """
     bare, x, y = encoded(model, x, y)
     x = host_inputs(x, 2)
-    margins = 0.08 * np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
+    margins = 0.08 * np.array([np.ptp(column) or 1 for column in x.T])
     sides = np.linspace(x.min(axis=0) - margins, x.max(axis=0) + margins, _GRID_POINTS).T
     grid = np.stack(np.meshgrid(*sides), axis=-1)
-    labels = np.reshape(predict_label(bare, grid.reshape(-1, 2)), grid.shape[:2])
+    labels = np.ma.masked_less(predict_label(bare, grid.reshape(-1, 2)), 0).reshape(grid.shape[:2])
     classes = len(model.intercept)
     y = np.asarray(as_targets(y, len(x), classes))
     palette = plt.colormaps["tab10" if classes <= 10 else "turbo"].resampled(max(classes, 10))
     ax = labelled(ax, "input 0", "input 1", model)
-    labels = np.ma.masked_less(labels, 0)
     ax.pcolormesh(*sides, labels, cmap=palette, norm=NoNorm(), alpha=0.2, rasterized=True)
     for label, name in enumerate(class_names(model) or ()):
         ax.plot(*x[y == label].T, ".", color=palette(label), markersize=4, label=name)

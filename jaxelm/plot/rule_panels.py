@@ -67,8 +67,8 @@ def rule(
         return with_legend(ax)
     found = jax.device_get(exceptions(model, x, info=info))
     residuals = _residuals(bare, x, np.asarray(as_model_data(bare, x, y)[1].y))
-    panels = [(_curve, at) for at in np.flatnonzero(found.curved).tolist()]
-    panels += [(_exception, at) for at in np.flatnonzero(found.active).tolist()]
+    panels: list[Any] = [(_curve, at) for at in np.flatnonzero(found.curved)]
+    panels += [(_exception, at) for at in np.flatnonzero(found.active)]
     columns = min(1 + len(panels), 3 + len(panels) // 9)
     rows = len(panels) // columns + 1
     if ax is None:
@@ -93,16 +93,16 @@ def _slopes(ax: Axes, found: Any, x: np.ndarray) -> None:
     effects, errors = both.mT * x.std(axis=0)
     shown, thickness = np.abs(effects).max(axis=0).argsort()[-_MOST_SLOPES:], 0.8 / len(effects)
     places = np.arange(len(shown))
-    for at, offset in enumerate(np.linspace(-0.4, 0.4, len(effects), endpoint=False)):
+    for at in range(len(effects)):
         ax.barh(
-            places + offset,
+            places - 0.4 + at * thickness,
             effects[at, shown],
             thickness,
             align="edge",
             xerr=errors[at, shown],
             label=_effect_name(found, at),
         )
-    names = input_names(found.encoder, x.shape[1])
+    names = input_names(found)
     labels = [names[at] + " (undetermined)" * (not effects[:, at].any()) for at in shown]
     ax.set_yticks(places, labels, parse_math=False, fontsize="small")
     ax.axvline(0, color="black", linewidth=0.8)
@@ -140,8 +140,8 @@ def _exception(
     center, reach = found.center[at], HALF_HEIGHT * found.width[at]
     binary = np.array([len(set(column)) <= 2 for column in x.T])
     # A yes/no input makes a poor axis, so it comes last among those that are used.
-    ranked = np.lexsort([-x.std(axis=0) / reach, binary, np.isinf(reach)])
-    inputs = np.sort(ranked[: np.isfinite(reach).sum().clip(1, 2)])
+    used = reach < np.inf
+    inputs = np.sort(np.lexsort([-x.std(axis=0) / reach, binary, ~used])[: used.sum().clip(1, 2)])
     gaps = np.abs(x - center) / reach
     gaps[:, inputs] *= ~binary[inputs] / _REACH
     near = (distances := gaps.max(axis=1)) <= max(1, distances.min())
@@ -150,10 +150,8 @@ def _exception(
     if len(inputs) == 1:
         _along(ax, found, inputs.item(), x, name, effect, partial)
     else:
-        (first, second), norm = (
-            _spread(x[:, inputs]).T,
-            CenteredNorm(halfrange=np.abs(effect).max()),
-        )
+        first, second = _spread(x[:, inputs]).T
+        norm = CenteredNorm(halfrange=np.abs(effect).max())
         dots = ax.scatter(first, second, 5, partial, cmap="coolwarm", norm=norm, rasterized=True)
         bar = ax.figure.colorbar(dots, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
         bar.set_label(name, parse_math=False)

@@ -179,9 +179,15 @@ def fit_rule(
         status, slope_alpha = info.status, slope_alpha if classes else info.alpha
     levels = [each.kind == "level" for each in encoder.features] if encoder else [False] * inputs
     groups = pad_rows((data.x, data.y, as_groups(groups, rows)), None)[0][2]
-    frozen = plain if fixed else None
     request = Request(
-        line, data.padded(), groups, np.array(levels), alpha, slope_alpha, frozen, status
+        line,
+        data.padded(),
+        groups,
+        np.array(levels),
+        alpha,
+        slope_alpha,
+        plain if fixed else None,
+        status,
     )
     with progress_bar(checks.flag("progress", progress), most_moves(units), request) as tick:
         model, info = _fit_rule(request, units, curves, all_units, steps, tick)
@@ -229,7 +235,7 @@ def _fit_rule(
     else:
         found = search(held, grid, start, tick)
     of_slopes, of_heights = standard_errors(held, found, request.levels)
-    if request.frozen is not None:
+    if request.frozen:
         # Staged slopes are the plain fit's, and so are their errors.
         of_slopes = standard_errors(replace(held, staged=np.False_), start, request.levels)[0]
     best = when_traced(lambda: with_derivative(problem, found), found.fit)
@@ -259,7 +265,7 @@ def _in_callers_units(
 
     slopes = as_coef(best.readout[:, 1 : 1 + len(scaler.scale)])
     intercept = of_targets.invert(best.readout.T[:1]).reshape(shape)
-    if frozen is not None:
+    if frozen:
         slopes, intercept = frozen.coef, frozen.intercept
     bends, of_bends = as_basis(problem, best, scaler)
     parts = request.line, Radial(scaler, best.centers, best.log_widths), bends

@@ -72,7 +72,7 @@ def prepare(
 
     prior = PRIOR * by_column(not given, not given)
     start = jnp.zeros((outputs, len(prior)), dtype)
-    if frozen is not None:
+    if frozen:
         constant = scaler(Inputs(frozen.intercept.reshape(1, -1)))
         line = jnp.vstack([constant, frozen.coef.reshape(inputs, -1) / scaler.scale[None]])
         start = start.at[:, : 1 + inputs].set(line.T)
@@ -91,7 +91,7 @@ def prepare(
         binary=binary,
         layout=layout,
         start=start,
-        staged=frozen is not None,
+        staged=bool(frozen),
         alpha=jnp.outer(alpha, by_column(1, given)),
         prior=prior,
         bump_price=jnp.log(count) + 2 * (outputs - classify) + 2,

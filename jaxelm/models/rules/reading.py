@@ -149,9 +149,10 @@ def exceptions(model: Model, x: Any, *, info: RuleInfo | None = None) -> Excepti
     bare, x, _ = encoded(_check_has_rule(model), x)
     if not isinstance(info, RuleInfo | None):
         raise TypeError(f"info is a {type(info).__name__}; expected the one from fit_rule.")
-    errors = None if info is None else (info.height_error, info.slope_error)
-    found = _exceptions(bare, *pad_rows(as_inputs(x), None, COARSE), errors)
-    if info is not None:
+    errors = info and (info.height_error, info.slope_error)
+    x = as_inputs(x)
+    found = _exceptions(bare, *pad_rows(x, np.ones(len(x.value), bool), COARSE), errors)
+    if info:
         found = replace(found, shares=info.shares, interaction=info.interaction, status=info.status)
     return replace(found, encoder=model.encoder, classes=class_names(model))
 
@@ -223,7 +224,7 @@ def _curves(model: Model, slope: Array) -> tuple[Any, Array, Any, Array]:
 
 
 @compiled(cold=True)
-def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> Exceptions:
+def _exceptions(model: Model, x: Inputs, weights: Array, errors: Any) -> Exceptions:
     units, own = _gaussian_units(model), exception_rows(model)
     if errors and [part.shape for part in errors] != [model.coef[own].shape, _rule(model)[0].shape]:
         raise ValueError("info has other sizes than model; expected both from one fit_rule call.")
@@ -232,10 +233,9 @@ def _exceptions(model: Model, x: Inputs, weights: Array | None, errors: Any) -> 
     )
 
     def count(rows: Inputs, weights: Array) -> tuple[Array, Array]:
-        values = jnp.where(weights[:, None] > 0, evaluate(units, rows), 0)
+        values = evaluate(units, rows) * weights[:, None]
         return (values > 0.5).sum(axis=0), sum_of_squares(values, axis=0)
 
-    weights = jnp.ones_like(x.value[:, 0]) if weights is None else weights
     rows, mass = sum_chunks(count, x, weights, chunk_rows(len(own)))
     relative = model.coef[own].reshape(len(own), -1) / nonzero(jnp.reshape(model.scale, (1, -1)))
     active = relative.any(axis=1)

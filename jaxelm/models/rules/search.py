@@ -111,7 +111,7 @@ def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
     score = (direction * jnp.where(gain > 0, new.score, old.score)).sum(axis=0)
     gain /= dispersion(problem, score[None], direction**2 * new.curvature, length)[0]
     # The margin keeps the search from going round in circles.
-    better = first | (state.going & (gain > trial.cost - best.cost + 1))
+    better = first | (gain > trial.cost - best.cost + 1)
     failures, best = jnp.where(better, 0, state.failures + 1), pick(better, trial, best)
     start = pick(failures % 2 == 1, trial, best)
     going = failures < 2 * (1 + best.fit.variances.any(axis=1).sum() + _DROPS)

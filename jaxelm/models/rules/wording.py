@@ -15,7 +15,7 @@ _MOST_LEVELS = 3
 
 def describe(found: Any) -> str:
     """The text of an `Exceptions` record that is on the host."""
-    names = input_names(found.encoder, len(found.slope))
+    names = input_names(found)
     lines = [f"Rule{subject(found.classes)}:", f"  {_signed(found.offset)}"]
     terms = [f"{_signed(slope)} × {name}" for slope, name in zip(found.slope, names, strict=True)]
     longest = max(map(len, terms))
@@ -66,9 +66,11 @@ def sentence(found: Any, at: int) -> str:
     return f"{_signed(found.height[at])} {where}"
 
 
-def input_names(encoder: Encoder | None, count: int) -> list[str]:
+def input_names(found: Any) -> list[str]:
     """The names of a frame's features, or x0, x1 and so on."""
-    return list(map(str, encoder.features)) if encoder else [f"x{at}" for at in range(count)]
+    if found.encoder:
+        return list(map(str, found.encoder.features))
+    return [f"x{at}" for at in range(len(found.slope))]
 
 
 def class_names(model: Model) -> tuple[str, ...] | None:
@@ -80,7 +82,7 @@ def class_names(model: Model) -> tuple[str, ...] | None:
 
 def subject(classes: tuple[str, ...] | None) -> str:
     """What a classifier's numbers are in, as the end of a heading."""
-    if classes is None:
+    if not classes:
         return ""
     if len(classes) == 2:
         return f", in log-odds of {classes[1]}"
