@@ -81,7 +81,8 @@ def responses(problem: Problem, centers: Array, log_widths: Array) -> Array:
 def evaluate(problem: Problem, rule: Array, fit: Fit) -> tuple[Array, Array]:
     """The bumps' responses and the model's outputs, given the columns of the `rule`."""
     bumps = responses(problem, fit.centers, fit.log_widths)
-    return bumps, matmul(fit.readout[:, : len(rule)], rule) + matmul(fit.heights, bumps)
+    of_rule = thin_matmul(fit.readout[:, : len(rule)], rule)
+    return bumps, of_rule + thin_matmul(fit.heights, bumps)
 
 
 def errors(problem: Problem, outputs: Array, noise: Array) -> Errors:
