@@ -244,7 +244,7 @@ def _exceptions(model: Model, x: Inputs, weights: Array, errors: Any) -> Excepti
     of_units = units.centers, read_widths(units), model.coef[own], rows, active
     of_units, height_error = jax.tree.map(lambda part: part[order], (of_units, height_error))
     slope, offset = _rule(model)
-    fields = *of_units, order, slope, offset, *_curves(model, slope), height_error, slope_error
+    fields: Any = *of_units, order, slope, offset, *_curves(model, slope), height_error, slope_error
     return Exceptions(*fields)
 
 
