@@ -145,8 +145,9 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     # No price buys a bump that is too large, nor one on a single input that its curve dwarfs or
     # cancels.
     wald = (fit.heights**2 / nonzero(sum_of_squares(whiteners[..., len(rule) :], axis=1))).sum(0)
-    slight = (held < _LEAST_SIZE * matmul(lies_along, bent)) | (wald < _LEAST_OWN * held)
-    refused = (slight & (sizes == 1)) | (problem.mean(bumps > 0.5) > MOST_SHARE)
+    beside = matmul(lies_along, bent)
+    slight = (held < _LEAST_SIZE * beside) | ((beside > 0) & (wald < _LEAST_OWN * held))
+    refused = slight | (problem.mean(bumps > 0.5) > MOST_SHARE)
     cost = jnp.where(refused.any() & ~problem.all_units, jnp.inf, cost)
     return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, tuned, whiteners)
 
