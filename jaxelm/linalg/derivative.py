@@ -151,6 +151,7 @@ def _dual(solution: Solution, problem: Problem) -> tuple[Array, Array]:
     coef, inverse = solution.coef, solution.inverse
     if inverse.span is None:
         return inverse(coef), jnp.zeros((), coef.dtype)
+    # A residual counts as more than noise from a hundred roundings of the targets on.
     resolved = solution.residual > 100 * epsilon(coef) * solution.length
     resolved &= (solution.alpha > 0) & (nullity(inverse) == 0)
     gain = jnp.where(resolved, 1 / nonzero(solution.alpha), 0)[None]

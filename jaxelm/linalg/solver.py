@@ -14,7 +14,7 @@ if the error estimate asks for it. From the quickest to the most careful:
 - `"compressed"`: `"sketch"` on random sums of the rows, corrected by conjugate gradients.
 - `"cholesky"`: a plain Gram matrix, which squares the condition number. No other route follows it.
 - `"sketch"`: a Gram matrix of columns that are preconditioned from a sample of the rows.
-- `"qr"`: a triangular factor of the rows. It is always stable.
+- `"qr"`: a triangular factor of the rows. It is always stable. In float64, step 4 refines it.
 - `"span"`: the same within the span of the rows, if they are fewer than the units.
 """
 
@@ -42,12 +42,14 @@ from jaxelm.linalg.step4_correct.refinement import refine
 from jaxelm.runtime.padding import COARSE, DOUBLING, FINE, pad_rows
 from jaxelm.runtime.stages import compiled, constant, staged, try_first, when, when_traced
 
+# `"svd"` is another name for `"qr"`.
 METHODS = ("auto", "sketch", "cholesky", "qr", "svd")
 
 # Up to this many rows × columns², QR takes milliseconds, and it compiles sooner than a sketch.
 _SMALL_WORK = 2**28
-# With no more units than this, a search is quick enough in the span of the rows. At 400 rows and
-# 512 units, a Gram matrix was measured to save a third of a fit's time.
+# A wide problem with no more units than this searches for its penalty in the span of its rows. With
+# more, and under twice as many as rows, it tries a sketch first. At 400 rows and 512 units, a Gram
+# matrix was measured to save a third of a fit's time.
 _FEW_UNITS = 128
 # Past this many units, an exact summary's penalty is searched for in Gram form. That compiles one
 # more program, which smaller problems would not win back. It is a round figure, not tuned.
@@ -149,6 +151,7 @@ def _solve(
         return when(quick.improvable, lambda: by_routes(*others), quick)
 
     solution = solve_from(summary) if summary else by_routes(*routes)
+    # A traced call cannot know which route gave the answer, so it allows for any that might have.
     from_gram = "sketch" in routes or "cholesky" in routes
     return when_traced(lambda: differentiable(solution, *given, intercept, from_gram), solution)
 
@@ -174,6 +177,7 @@ def solve_summary(
         return assume_full()
     if _is_regular(penalty):
         # The Gram form only chooses the penalty. The solution is then as accurate as the summary.
+        # If that form proves too rough, the search is repeated on the summary itself.
         quick = stage(sketch.in_gram_form(summary, units), penalty)
         exact = stage(summary, penalty._replace(alpha=quick.alpha))
         return when(quick.improvable, assume_full, exact)
@@ -197,6 +201,7 @@ def _factor_and_solve(
     can_be_singular = (penalty.alpha is not None) | (weights == 0).any()
 
     def solve_at(alpha: Array) -> Solution:
+        # The square root of each column's penalty, for the system's columns of length one.
         roots = jnp.sqrt(alpha) * jnp.sqrt(weights) / scale
         roots = damped(roots) if rank == "damped" else roots
         factor = factorise(system, roots)

@@ -110,7 +110,7 @@ def map_chunks(
 ) -> Total:
     """`apply(rows)` for a function that treats each row alone, computed chunk by chunk.
 
-    If only the first `wanted` rows are, the chunks after them give zeros.
+    If only the first `wanted` rows are needed, the chunks after them give zeros.
     """
     count, lanes = row_count(rows), device_count(rows)
     if jax.export.is_symbolic_dim(count):

@@ -92,7 +92,7 @@ def when(needed: Array, fallback: Callable[[], Tree], otherwise: Tree) -> Tree:
 def repeat(
     step: Callable[[Tree], Tree], state: Tree, needed: Callable[[Tree], Array], most: int
 ) -> Tree:
-    """Applies `step` while it is `needed`, at `most` so often.
+    """Applies `step` while it is `needed`, but no more than `most` times.
 
     Under `vmap` the whole batch goes on while any needs to, so `step` must do the others no harm.
     """

@@ -140,6 +140,7 @@ def _step(objective: Objective, optimizer: CheckedOptimizer, patience: Any, run:
     running = (step < run.last_step) & (patience is None or step - best.step < patience)
 
     gradient = _without_rounding_noise(gradient, step)
+    # A line search needs the loss and a function for it. Other optimisers ignore both.
     value_fn = _for_line_search(objective, step)
     with explain_failures():
         updates, new_inner = optax.with_extra_args_support(optimizer.build(params)).update(

@@ -109,6 +109,7 @@ class Task(NamedTuple):
         if self.plan.method is None:
             return self, Status.OK.value
         model, fixed = self.model, "intercept" in self.plan.frozen
+        # A frozen intercept is taken off the targets, and the rest is solved without one.
         kept = fixed * model.intercept
         rows = Rows(rows.x, rows.targets - kept.reshape(1, -1), rows.weights * self.total_weight)
         problem = as_problem(self.rebuild(params).basis, rows)
@@ -138,6 +139,7 @@ def prepare_task(
         return rows._replace(targets=rows.targets - origin.reshape(1, -1))
 
     held_out = None if validation is None else centred(shared_rows(validation, dtype)[0])
+    # The kinds of part that are trained as a `Form`.
     reformed = (Radial,) * (plan.pool_widths is not None) + (Neurons,) * plan.move_neurons
     basis = map_parts(as_form, model.basis, reformed)
     model = replace(model, basis=basis, intercept=model.intercept - origin, scale=scale)
@@ -181,6 +183,7 @@ def _target_scales(model: Model, rows: Rows, loss: Loss | None) -> tuple[Array, 
     """`Task.origin`, the size of each output, and `Task.unit`."""
     origin = jnp.zeros_like(model.intercept, rows.weights.dtype)
     if loss is not None:
+        # The caller's loss sees uncentred values. Its size is that of predicting zero.
         errors = row_errors(model, 0 * rows.targets, rows.targets, loss, 1)
         size = (rows.weights[:, None] * jnp.abs(errors)).sum()
         return origin, model.scale + origin, jnp.where(size < jnp.inf, nonzero(size), 1) ** 0.5

@@ -188,6 +188,7 @@ def _train(
     run, curves = descend(
         Partial(objective, task), params, plan.optimizer, steps, progress, opt_state, plan.patience
     )
+    # The status speaks of the last point. The best is returned if that diverged, or by validation.
     last, good, wants_best = _on_all_rows(task, run, curves[0], False)
     chosen = when(wants_best, lambda: _on_all_rows(task, run, curves[0], wants_best)[0], last)
     return _finish(model, task, run, curves, chosen, good, valid)
@@ -220,7 +221,10 @@ def _on_all_rows(task: Task, run: Run, losses: Array, best: Any) -> tuple[Any, A
 def _finish(
     start: Model, task: Task, run: Run, curves: Any, chosen: Any, good: Array, valid: Array
 ) -> tuple[Model, TrainInfo]:
-    """The model and its report, in the caller's units."""
+    """The model and its report, in the caller's units.
+
+    `chosen` and `good` come from `_on_all_rows`, and `valid` from `prepare_task`.
+    """
     (model, loss, solve_status), plan, unit = chosen, task.plan, task.unit
     start, basis = cast(start, unit.dtype), map_parts(Form.current, model.basis, Form)
     intercept = start.intercept if "intercept" in plan.frozen else model.intercept + task.origin

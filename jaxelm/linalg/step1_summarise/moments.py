@@ -28,9 +28,9 @@ from jaxelm.runtime.stages import compiled
 # Up to this many more rows than columns, Householder QR is as quick, and compiles sooner. That
 # covers the joining of two triangles, and a stream's buffer.
 _FEW_ROWS = 256
-# New rows may outweigh a triangle this many times in any of its directions, and still be added
-# through their Gram matrix. Their rounding error grows with its square root. It is a round
-# figure, not tuned.
+# New rows may outweigh a triangle this many times along each of its rows, and still be added
+# through their Gram matrix. The rounding error grows with the square root of that ratio. It is a
+# round figure, not tuned.
 _MOST_GROWTH = 64
 
 
@@ -84,7 +84,10 @@ class Moments(NamedTuple):
         return self.triangle + self.triangle[:, :1] * jnp.pad(self.shift - shift, (1, 0))[None]
 
     def join(self, other: "Moments", factor: Callable[..., Array] = _add_rows) -> "Moments":
-        """The moments of both sets of rows. `other` may be a block."""
+        """The moments of both sets of rows. `other` may be a block.
+
+        `factor` makes one triangle of a triangle and more rows.
+        """
         tally = self.tally + other.tally
         means = (part.tally[0] / nonzero(tally[0]) * part.shift for part in (self, other))
         shift = lax.stop_gradient(jnp.add(*means))

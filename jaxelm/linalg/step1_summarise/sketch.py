@@ -83,6 +83,7 @@ def _leading_columns(units: int) -> int:
     """How many columns a sketch preconditions, with the column of ones.
 
     Random features are much alike: a few of them explain most of the rest, for little more work.
+    It takes one unit in eight up to 256 units, and one in sixteen of any beyond.
     """
     return max(2, 1 + min(units // 8, 16 + units // 16))
 
@@ -157,6 +158,7 @@ def _from_gram(
     gram = gram / nonzero(spread)[:, None] / nonzero(spread)[None]
 
     # Whitened columns that depend on each other are mere rounding, and need a jitter to factor.
+    # If this one is not enough, the summary is NaN, and the solver takes its next route.
     corner, jitter = gram[:leading, :leading], leading**0.5
     lower = jnp.linalg.cholesky(corner + jitter * roundoff * identity(corner))
     coupling = solve_triangular(lower, gram[:leading, leading:], lower=True)

@@ -1,4 +1,4 @@
-"""Step 1: what the solver keeps of the rows, and how to get it by orthogonal steps alone."""
+"""Step 1: what the solver keeps of the rows, and the two stable ways to get it, both by QR."""
 
 from dataclasses import field, replace
 from typing import Any, NamedTuple
@@ -59,6 +59,7 @@ class Summary:
         roundings: how many times `rows` was rounded as it took in more data.
         span: the coordinates of all this, if the problem is wide.
         compression: how many rows were mixed into each, if the summary is only to precondition.
+            That is the `"compressed"` route.
     """
 
     shift: Array

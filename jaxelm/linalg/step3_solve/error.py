@@ -13,7 +13,7 @@ from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, probes, sum_o
 from jaxelm.linalg.step1_summarise.system import System
 
 # Up to this many units, a distortion is assumed to fall wholly in the weakest direction. With
-# more, measuring how it is spread often saves a second pass over the rows.
+# more, measuring how it is spread often saves the fallback on QR.
 _MANY_UNITS = 512
 
 

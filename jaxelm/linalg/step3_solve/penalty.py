@@ -62,6 +62,7 @@ def choose(system: System, penalty: Penalty, solve_at: Callable[[Array], Solutio
     lengths = jnp.where(system.size > 0, system.unit_scale, 0)
     lengths = lengths if system.span is None else system.span.lengths
     per_decade, scans = next(effort for most, effort in _EFFORT.items() if len(lengths) <= most)
+    # Float64 has about twice as many decades to search.
     scans = scans if lengths.dtype == jnp.float32 else 2 * scans
     bottom, top = (jnp.round(per_decade * end) for end in decades(lengths, penalty.weights))
     stride = jnp.ceil((top - bottom) / (scans + 1))
@@ -102,13 +103,14 @@ def choose(system: System, penalty: Penalty, solve_at: Callable[[Array], Solutio
 
 
 def _overestimate(compression: Array, near: Solution, alpha: Array) -> Array:
-    """How many times too large a sketch's best penalty is for the rows, as precision allows.
+    """How many times too large the mixed rows' best penalty is for all rows, as precision allows.
 
     Mixing rows multiplies their noise's variance, and so the best penalty, by `compression`. More
     rows also resolve finer detail, which the further root allows for.
     """
     floor, _, distortion, _ = near.estimate
-    # A lower penalty raises both errors. They must stay short of asking for a better summary.
+    # A lower penalty raises both errors. They must stay short of asking for a better summary, as a
+    # distortion of 0.1 does.
     room = jnp.minimum((tolerance(floor.dtype) / 2 / floor.max()) ** 2, 0.08 / distortion)
     return jnp.fmax(jnp.minimum(compression**1.5, room * alpha / near.alpha), 1)
 

@@ -169,7 +169,7 @@ def solve_factored(system: System, factor: Any, alpha: Array, roots: Array) -> S
     improvable = system.finite & estimate.improvable
     if len(system.gram):
         # Only a complete triangular factor can show a null space, and a sketch that missed where a
-        # narrow unit lives can overflow.
+        # narrow unit lives can overflow. A condition within 30 times of 1 / eps may be singular.
         regular = 30 * epsilon(coef) * estimate.condition < 1
         improvable |= ~system.finite | ~regular
     improvable &= (alpha >= 0) & (alpha < jnp.inf)

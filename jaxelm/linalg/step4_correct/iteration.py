@@ -3,6 +3,9 @@
 A product with the Gram matrix costs rows × units, where forming it costs rows × units². So a very
 large problem is solved on a sketch of its rows, and a few products correct the answer (as in
 Blendenpik). Derivatives use the same steps to win back what a Gram matrix rounded away.
+
+In this file a *sketch* is the `compressed` problem, whose rows are random sums of the true ones.
+The solver's `"sketch"` route is another thing: it summarises whatever rows it is given.
 """
 
 import functools
@@ -32,6 +35,7 @@ _LEAST_WORK = 2**36
 # How many rows may be mixed into each row of a sketch. Each choice compiles a program of its own.
 _COMPRESSIONS = (2, 3, 4, 8, 16, 32, 64)
 # A solve that has not arrived after this many steps starts afresh, with a Gram matrix of all rows.
+# A derivative keeps what it has by then.
 _MOST_STEPS = 30
 # The steps end once the error, as a norm over all rows, is under this share of the targets' norm,
 # and under this share of one row's noise. So a column that few rows determine is solved too.
@@ -44,7 +48,8 @@ class Iterate(NamedTuple):
     """Where conjugate gradients stand, with a column for each output.
 
     `energy` is `residualᵀ M⁻¹ residual`, for the preconditioner `M`: about the squared error.
-    The last row of the unknowns is the intercept of the centred problem.
+    The last row of the unknowns is the intercept of the centred problem. `unfinished` says whether
+    any output's energy is still above its goal.
     """
 
     unknowns: Array
@@ -97,6 +102,7 @@ def best_compression(problem: Problem) -> int:
         for each in _COMPRESSIONS
         if rows >= 4 * units * each
     )
+    # The costs are rough, so the steps must promise to save a quarter of the time.
     return best if time < 0.75 * direct else 1
 
 
@@ -256,6 +262,7 @@ def _finish(
     # Mixing rows lowers the determinant, by an amount that the Marchenko–Pastur law predicts.
     load = rough.freedom * (1 / rough.observations - 1 / positive)
     bias = rough.freedom * (math.log(_SKETCH_GAIN) - load / 2 - load**2 / 6)
+    # The factor is still the sketch's. A distortion of one makes `invert` correct for that.
     return rough._replace(
         coef=coef,
         intercept=means[1] - matmul(means[0], coef),

@@ -29,7 +29,8 @@ from jaxelm.training.optimizers import CheckedOptimizer
 
 # The share of the targets' variance that is taken for noise until held-out rows have measured it.
 _FIRST_NOISE = 0.2
-# These subnetworks each open a round, and use the noise that all before them have measured.
+# The subnetworks of one round train side by side, on the noise that the earlier rounds measured.
+# These are the indices of those that open a round.
 _ROUNDS = 0, 1, 3
 # The smooth subnetwork's penalty is at least this share of its residual variance.
 _LEAST_SMOOTHING = 0.03
@@ -141,7 +142,8 @@ def _judge(
 ) -> tuple[Array, Array]:
     """The status after a solve, and the leave-one-out outputs at the rows' mean leverage."""
     _, targets, weights = prepared.rows
-    # The solver gives the degrees of freedom no derivative, and a whole number has none.
+    # The solver gives the degrees of freedom no derivative, and a whole number has none. The cap
+    # keeps a residual from being enlarged more than tenfold. A row of weight zero was never seen.
     mean_leverage = jnp.minimum(jnp.round(solution.freedom) / prepared.size, 0.9)
     leverage = mean_leverage * (weights[:, None] > 0)
     return combine(status, solution.status()), (fitted - leverage * targets) / (1 - leverage)
@@ -149,7 +151,10 @@ def _judge(
 
 @compiled(cold=True)
 def _raised_penalty(chosen: Solution) -> Array:
-    """A tiny penalty admits huge coefficients that cancel, which any drift in an input upsets."""
+    """The chosen penalty, or `_LEAST_SMOOTHING` times the residual variance if that is more.
+
+    A tiny penalty admits huge coefficients that cancel, which any drift in an input upsets.
+    """
     noise = lax.stop_gradient(jnp.square(chosen.residual).mean() / chosen.total)
     return jnp.maximum(chosen.alpha, _LEAST_SMOOTHING * noise)
 
@@ -180,6 +185,7 @@ def _add(ensemble: Ensemble, report: tuple[Prepared, Array, Array]) -> Ensemble:
     change = (own - ensemble.out_of_fold) / nonzero(counts)[:, None]
     predicted = out_of_fold = ensemble.out_of_fold + jnp.where(held[:, None], change, 0)
 
+    # The squared error of a constant prediction, summed over the outputs.
     variance: Any = targets.shape[1]
     if prepared.layout.classify:
         predicted = jax.nn.softmax(out_of_fold)

@@ -111,6 +111,7 @@ def fit_rbf(
     # Sizes follow the padded rows, so that a few rows more compile nothing.
     rows, inputs, classify = padded_count(data.x), data.x.value.shape[1], classes is not None
     subnetworks, usual_steps, usual_rate, b2 = _CLASSIFICATION if classify else _REGRESSION
+    # A subnetwork has one unit for every five rows, within bounds.
     each, smooth_units = min(max(rows // 5, 32), 256), units is None
     units = subnetworks * each if units is None else checks.size("units", units)
     kernel, grouped = _check_fading(kernel), groups is not None
@@ -125,6 +126,7 @@ def fit_rbf(
         learning_rate = usual_rate if learning_rate is None else learning_rate
 
     penalty, dtype = check_penalty(alpha, None, units, data.output_shape), float_type(data.numbers)
+    # The widest solve is one subnetwork's, or the whole network's for a regression given `alpha`.
     solved = inputs + (min(each, units) if alpha is None or classify else int(layout.present.sum()))
     check_memory(max(rows, solved), solved, data.output_shape, dtype, penalty, max_bytes)
     needed = 8 * units * (inputs + sum(data.output_shape)) * dtype.itemsize
@@ -149,6 +151,7 @@ def _check_fading(kernel: Kernel) -> Kernel:
 
 
 def _fades(kernel: Kernel) -> Any:
+    """Whether the kernel is all but zero a million widths away, where padding units lie."""
     far: Any = np.full((1, 1), 1e12, np.float32)
     return kernel == "gaussian" or abs(apply_kernel(kernel, far)[0, 0]) < 1e-5
 
@@ -166,6 +169,7 @@ def _fit_rbf(
     progress: Progress,
 ) -> tuple[Model, TrainInfo]:
     prepared, empty, units = init(key, data, fold_rows, layout, alpha)
+    # Trial runs repeat subnetwork 0: two subnetworks in three runs have the order 0, 0, 1.
     order = np.arange(layout.subnetworks - runs, layout.subnetworks, dtype=np.int32).clip(0)
     # Side by side, the two jobs also compile side by side.
     jobs = (
@@ -176,6 +180,7 @@ def _fit_rbf(
     model, info = _blended(data, prepared, *trained, *smooth, alpha)
     status: Any = Status.OK.value
     if alpha is not None and not layout.classify:
+        # A given penalty promises `fit`'s readout, so only the blend's units are kept.
         model, solved = fit_readout(model.basis, data, alpha)
         status = solved.status
     loss = mean_loss(model, data, Penalty(info.alpha))
@@ -194,6 +199,7 @@ def _blended(
 ) -> tuple[Model, TrainInfo]:
     """The one model that the subnetworks add up to, in the targets' units. Its loss is left out."""
     count, present = prepared.layout.subnetworks, prepared.layout.present
+    # Trial runs come first in the stack, and are dropped.
     trained, alphas, losses = jax.tree.map(lambda stack: stack[-count:], runs)
     networks = jax.tree.map(lambda stack, one: jnp.concatenate([stack, one[None]]), trained, smooth)
     of_trained, of_smooth, constant = blend(prepared, ensemble, smooth_out_of_fold)

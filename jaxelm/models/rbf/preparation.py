@@ -109,7 +109,10 @@ class Prepared(NamedTuple):
     target_scaler: Scaler
 
     def held_out(self, subnetwork: Array) -> Array:
-        """The rows that a subnetwork does not train on. A pair is scored on the same ones."""
+        """The rows that a subnetwork does not train on.
+
+        Subnetworks 0 and 1 share a fold, as do 2 and 3, so a held-out row scores a mean of two.
+        """
         return self.folds == subnetwork // 2 % FOLDS
 
     def basis(self, units: Units) -> Concat:

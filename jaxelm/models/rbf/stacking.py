@@ -44,6 +44,7 @@ def _blend_values(
 
     error, gap = prepared.rows.targets - smooth, trained - smooth
     noise = total(jnp.square(error - gap)) / nonzero(weights.sum())
+    # The noise over the prior's variance, which is a quarter. Epsilon keeps it above zero.
     prior = 4 * noise + epsilon(gap) ** 2
     share = (total(error * gap) + 0.7 * prior) / (total(gap * gap) + prior)
     share = jnp.clip(_SHARE_BONUS * share, 0, 1)
@@ -65,6 +66,8 @@ def _blend_logits(
     def factors(params: Array) -> tuple[Array, ...]:
         # Each parameter has a standard normal prior, at whose centre the share is about 0.7.
         share, gain = jax.nn.sigmoid(1 + 2 * params[0]), jnp.exp(params[1] / 2)
+        # `first` multiplies the trained subnetworks' logits, and `second` the smooth one's scores.
+        # The constant makes a score that equals its class's share give that share.
         first, second = gain * share, gain * (1 - share) * slope
         return first, second, (1 - first) * jnp.log(shares) - second * shares + params[2:] / 5
 

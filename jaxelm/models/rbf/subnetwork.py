@@ -83,10 +83,10 @@ class Task(NamedTuple):
         batches: of the warped inputs that it sees, and the targets. The rows that it holds out have
             weight zero.
         inputs: the indices of those inputs.
-        form: its units.
+        form: its units, as their start and the changes that training moves.
         alpha: the penalty on its readout, for each row.
         pooling: the penalty on the changes to widths that its units do not share.
-        steps: how many steps it takes.
+        steps: how many steps it takes. The batches then start again, for the final loss.
     """
 
     batches: Batches
@@ -103,7 +103,8 @@ def init(
 ) -> tuple[Task, Params, Array]:
     """A subnetwork's task, its first parameters, and its penalty on all rows.
 
-    That follows the `noise`, unless one was given.
+    Unless a penalty was given, it follows `noise`: the share of the targets' variance that earlier
+    subnetworks left unexplained on held-out rows.
     """
     (_, targets, weights), layout, draws = prepared.rows, prepared.layout, prepared.draws[index]
     weights = jnp.where(prepared.held_out(index), 0, weights)
@@ -125,6 +126,7 @@ def init(
         size, alpha = _BATCH_ROWS, jnp.maximum(alpha, _LEAST_PENALTY * eps)
         least = _LEAST_STEP_PENALTY * len(draws) ** 0.5 * eps
         per_row = jnp.maximum(alpha / jnp.minimum(prepared.size, size), least)
+    # One of the uniform draws also seeds the batches, as 32 bits.
     seed = (draws[0, 0] * 2.0**32).astype(np.uint32)
     pooling = _POOLING * spread / prepared.size
     return (
@@ -147,6 +149,7 @@ def objective(task: Task, params: Params, step: Array) -> Point:
         """`(units, rows)`."""
         units = task.form.with_parameters(params).current()
         if profile(units.kernel).cusp:
+            # At a cusp, the rounding of a distance near zero would spoil the gradient.
             return units.expand(z).T
         return apply_kernel(units.kernel, rough_distances(z, units.locations, units.log_widths))
 
@@ -165,7 +168,10 @@ def objective(task: Task, params: Params, step: Array) -> Point:
 
 @compiled(cold=True)
 def finish(prepared: Prepared, task: Task, run: Run, losses: Array) -> Subnetwork:
-    """The trained subnetwork on all inputs. A regression's readout is left to be solved."""
+    """The trained subnetwork on all inputs. A regression's readout is left to be solved.
+
+    If the run diverged, the subnetwork is flagged, and is the best one that the run met.
+    """
     highest = jnp.maximum(_FAR_ABOVE * losses[0], _HARMLESS_LOSS)
     good = all_finite(run.params) & (losses[-1] <= highest)
     params = select(good, run.params, run.best.params)
