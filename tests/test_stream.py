@@ -225,6 +225,20 @@ def test_gradients_match_finite_differences(x64, rng):
     np.testing.assert_allclose(jax.jit(jax.grad(streamed))(at), expected, rtol=1e-6)
 
 
+def test_a_large_mean_leaves_the_gradient_alone(rng):
+    x = np.float32(rng.uniform(-1, 1, (200, 1)))
+    y = np.round(1024 * np.sin(3 * x[:, 0])) / 1024  # Float32 holds these beside 8,192 too.
+
+    @jax.jit
+    @jax.grad
+    def slope(width, y):
+        basis = je.basis.radial_at(np.linspace(-1, 1, 8), width)
+        state = stream.update(stream.init(basis, x, y), x, y)
+        return stream.solve(state, alpha=1e-3)[0].coef[0]
+
+    np.testing.assert_allclose(slope(0.4, y + 8192), slope(0.4, y), rtol=1e-3)
+
+
 @pytest.mark.slow
 def test_classifier_is_calibrated_like_the_batch_fit_in_any_order(rng):
     basis, x, _ = problem()

@@ -112,14 +112,15 @@ def _newton_step(
     may_be_undetermined = inverse.null is not None or inverse.span is not None
     dual = _dual(solution, problem) if may_be_undetermined else None
 
-    def downhill(problem: Problem, diagonal: Array, at: Unknowns, dual: Any = None) -> Any:
+    def downhill(problem: Problem, diagonal: Array, means: Any, at: Unknowns, dual: Any) -> Any:
         gradient, total, turning, _ = residual_moments(problem, means, at, dual)
         # One array, because JAX cannot transpose a solve when part of its side is constant.
         return jnp.vstack([gradient - diagonal[:, None] * at[0], total]), turning
 
     def hessian_times(step: Array) -> Array:
-        flat = problem._replace(targets=jnp.zeros_like(problem.targets) + means[1][None])
-        return -downhill(flat, diagonal, (step[:-1], step[-1]))[0]
+        flat = problem._replace(targets=jnp.zeros_like(problem.targets))
+        origin = means[0], jnp.zeros_like(means[1])
+        return -downhill(flat, diagonal, origin, (step[:-1], step[-1]), None)[0]
 
     def solve(_: Any, side: Array) -> Array:
         if from_gram:
@@ -129,7 +130,7 @@ def _newton_step(
             return step
         return step + jnp.pad(beyond_span * inverse.undetermined(side[:-1]), ((0, 1), (0, 0)))
 
-    side, turning = downhill(*moved, unknowns, dual)
+    side, turning = downhill(*moved, means, unknowns, dual)
     change = lax.custom_linear_solve(hessian_times, side, solve, symmetric=True)
     coef, constant = change[:-1], change[-1]
     if may_be_undetermined:

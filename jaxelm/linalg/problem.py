@@ -75,6 +75,13 @@ class Problem(NamedTuple):
         return matrix, pairs[1].T - means[1][:, None]
 
 
+class CentredProblem(Problem):
+    """A problem whose rows are given less their means, which keeps the detail of a large mean."""
+
+    def centred(self, pairs: tuple[Any, Array], means: tuple[Array, Array]) -> tuple[Array, Array]:
+        return self.expand(pairs[0]).T, pairs[1].T
+
+
 @jax.jit
 def _expand(expand: Callable[[Any], Array], rows: Any) -> Array:
     return expand(rows)

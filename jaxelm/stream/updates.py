@@ -319,7 +319,7 @@ def fit(
 def _solve(
     state: State, penalty: Penalty, intercept: bool
 ) -> tuple[Model, FitInfo, Solution, Problem]:
-    problem, summary, sample, has_rows = _summarise(state)
+    problem, summary, sample, has_rows = _summarise(state, intercept)
     solution = solver.solve(problem, penalty, intercept, summary=summary)
     model, info = as_model(state.basis, solution, penalty, has_rows, sample, state)
     return model, replace(info, status=_combine(state.status, info.status)), solution, problem
@@ -328,11 +328,11 @@ def _solve(
 _combine = compiled()(combine)
 
 
-@compiled()
-def _summarise(state: State) -> tuple[Problem, Summary, Rows, Array]:
+@compiled("intercept")
+def _summarise(state: State, intercept: bool) -> tuple[Problem, Summary, Rows, Array]:
     """What a solve needs of a stream: a problem, its summary, a sample, and whether it has rows."""
     moments, reservoir = stream_state.gather(state)
-    problem = moments.as_problem(count_units(state.basis, state.waiting.x))
+    problem = moments.as_problem(count_units(state.basis, state.waiting.x), intercept)
     summary = exact_summary(*moments, roundings=len(state.levels.tally))
     return (
         problem,

@@ -120,7 +120,8 @@ def encode(
         return assemble(encoder, values)
     hashes = hash_rows(values)
     # Rows to predict get the effects of all folds together.
-    if y is None and groups is None and str(hashes.sum()) != encoder.digest:
+    to_fit = y is not None or (folds_by == "groups" and groups is not None)
+    if not to_fit and str(hashes.sum()) != encoder.digest:
         return assemble(encoder, values)
     if folds_by == "groups" and groups is None:
         raise ValueError(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxelm.linalg.problem import Problem
+from jaxelm.linalg.problem import CentredProblem, Problem
 from jaxelm.linalg.products import (
     gram_blocks,
     identity,
@@ -93,7 +93,7 @@ class Moments(NamedTuple):
         shift = lax.stop_gradient(jnp.add(*means))
         return Moments(shift, factor(self.about(shift), other.about(shift)), tally)
 
-    def as_problem(self, units: int) -> Problem:
+    def as_problem(self, units: int, intercept: bool) -> Problem:
         """A few rows with the same moments, from which a stream's derivatives are taken.
 
         They lie in pairs about the mean, as the sigma points of an unscented filter do.
@@ -102,11 +102,12 @@ class Moments(NamedTuple):
         total = nonzero(sum_of_squares(ones))
         offset = matmul(ones, rest) / total
         spread = (rest - jnp.outer(ones, offset)) * jnp.sqrt(len(ones) / total)
-        rows = (self.shift + offset)[None] + jnp.concatenate([spread, -spread])
-        weights = jnp.full(len(rows), total / len(rows))
-        return Problem(
-            jax.tree_util.Partial(jnp.asarray), rows[:, :units], rows[:, units:], weights
-        )
+        # Beside an intercept, only the change in the mean matters.
+        middle = offset - lax.stop_gradient(offset) if intercept else self.shift + offset
+        rows = middle[None] + jnp.concatenate([spread, -spread])
+        kind, weights = CentredProblem if intercept else Problem, total / len(rows)
+        expand = jax.tree_util.Partial(jnp.asarray)
+        return kind(expand, rows[:, :units], rows[:, units:], jnp.full(len(rows), weights))
 
 
 def tally_weights(weights: Array, decay: Any = 1) -> Array:

@@ -127,7 +127,7 @@ def fit_rbf(
 
     penalty, dtype = check_penalty(alpha, None, units, data.output_shape), float_type(data.numbers)
     # The widest solve is one subnetwork's, or the whole network's for a regression given `alpha`.
-    solved = inputs + (min(each, units) if alpha is None or classify else int(layout.present.sum()))
+    solved = inputs + (min(each, units) if alpha is None or classify else units + each)
     check_memory(max(rows, solved), solved, data.output_shape, dtype, penalty, max_bytes)
     needed = 8 * units * (inputs + sum(data.output_shape)) * dtype.itemsize
     checks.memory(f"A network of {units:,} units", needed, max_bytes, "Use fewer units")

@@ -1,6 +1,5 @@
 """A rule of slopes and curves, and Gaussian units for the exceptions to it."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -126,7 +125,7 @@ def fit_rule(
         optimizer: if given, `train` goes on from what the search found. It knows nothing of the
             limits on an exception, and the standard errors and shares remain the search's.
         learning_rate: for the `optimizer`, as in `train`. Without one, it asks for the same
-            training by Adam, whose rate rises to this and then falls to zero.
+            training by Adam, at this rate, which falls to zero over the second half of the steps.
         steps: how many steps that training takes.
         progress: show a bar, unless the call is under a transform.
         max_bytes: work that needs more memory than this is refused.
@@ -147,7 +146,7 @@ def fit_rule(
     fixed = checks.choice("mode", mode, ("joint", "staged")) == "staged"
     curves, all_units = checks.flag("curves", curves), checks.flag("all_units", all_units)
     if optimizer is None and learning_rate is not None:
-        optimizer = _annealed_adam(steps)
+        optimizer = annealed_adam(steps, 0.99)
     if optimizer is not None:
         check_optimizer(optimizer, learning_rate)
     alpha = check_penalty(alpha, None, units, data.output_shape).alpha
@@ -209,12 +208,6 @@ def fit_rule(
 
 
 _combined_status = compiled()(combine)
-
-
-@functools.cache
-def _annealed_adam(steps: int) -> Optimizer:
-    """The same object each time, so that it compiles only once."""
-    return functools.partial(annealed_adam, steps=steps)
 
 
 @staged("units", "curves", "all_units", "steps", "tick")
