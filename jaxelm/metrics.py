@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from scipy.linalg.blas import dnrm2
 
 from jaxelm.core import checks
 from jaxelm.core.data import as_targets
@@ -45,10 +44,10 @@ def rmse(predicted: Table, y: Table) -> Array:
     predicted, y = _same_shape(predicted, encode_labels(output_names(predicted), y))
     dtype = float_type(predicted, y)
     if array_module(predicted, y) is np:
-        # NumPy's widest type keeps a small error between large numbers, and BLAS's norm avoids
+        # NumPy's widest type keeps a small error between large numbers, and `hypot` avoids
         # squares that could overflow.
         errors = np.subtract(predicted, y, dtype=np.longdouble).astype(float).ravel()
-        return jnp.asarray(np.asarray(dnrm2(errors) / y.size**0.5, dtype))
+        return jnp.asarray(np.asarray(np.hypot.reduce(errors, initial=0) / y.size**0.5, dtype))
     warn_if_rounded("y", y, dtype)
     return norm(predicted.astype(dtype) - y.astype(dtype)) / y.size**0.5
 
