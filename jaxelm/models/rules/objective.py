@@ -126,7 +126,7 @@ def barrier(problem: Problem, fit: Fit, bumps: Array) -> Array:
     flank = problem.mean(fourth / (fourth + 0.1**4)) / _MOST_FLANK
     too_wide = 100 * _beyond(jnp.maximum(held, flank) - 1)
     # With no row near its top, a bump's flank is a ramp, and its height and centre mean nothing.
-    even = covered * 8 ** (-fit.used.sum(axis=1) / 2)
+    even = covered * 8 ** (-fit.used.sum(axis=1, dtype=bumps.dtype) / 2)
     top = problem.total(peaks) / jnp.maximum(_LEAST_TOP**16, _LEAST_FILLED * even - _CHANCE)
     # The cost grows with the rows that a bump covers, and with the table's, since a flank can gain
     # on either. The factors are round figures.
