@@ -45,12 +45,12 @@ def pytest_configure(config):
             os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
-_finished = itertools.count(1)
+_MAPS, _finished = Path("/proc/self/maps"), itertools.count(1)
 
 
 def pytest_runtest_teardown():
     # Each compiled kernel maps memory, and Linux ends a process that has 65,530 mappings.
-    if next(_finished) % 200 == 0:
+    if next(_finished) % 5 == 0 and _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
 
 
