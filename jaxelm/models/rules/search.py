@@ -77,7 +77,13 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     rank = attempt - turns[-1] - 1
     dropping = (rank >= 0) & (follow_up == 0)
     weakest = jnp.where(fit.active, at.wald, jnp.inf).argsort()
-    unit = jnp.where(dropping, weakest[rank], fit.active.argmin())
+    # If no unit is free in a curve's turn, the weakest bump makes room. It may only be making up
+    # for that curve.
+    makes_room = fit.active.all() & (attempt > 0) & (rank < 0)
+    unit = jnp.where(dropping | makes_room, weakest[rank.clip(0)], fit.active.argmin())
+    fit = fit._replace(
+        log_widths=fit.log_widths.at[unit].set(jnp.where(makes_room, IGNORED, fit.log_widths[unit]))
+    )
     possible = state.going & (fit.active[unit] == dropping)
     adding = possible & ~dropping & (attempt >= 0)
 
@@ -86,6 +92,7 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     variances = fit.variances * ~jnp.outer(turns == attempt, columns)
     fit = constrain(problem, fit._replace(variances=variances))
     removed = matmul(at.fit.readout - fit.readout, at.design)
+    removed -= problem.mean(removed)[:, None]  # The offset will make up for its mean.
     # What was removed counts as noise, so that it is not taken for outliers.
     left = errors(problem, at.outputs - removed, jnp.sqrt(at.noise**2 + problem.mean(removed**2)))
     center, log_width = when(
