@@ -46,7 +46,7 @@ def measure(table, method, size, known_error=None):
     y, y_test = y - y.mean(), y_test - y.mean()
     if method == "hpelm":
         np.random.seed(0)  # hpelm draws from the global generator.
-        machine, *times = timed(lambda: fit_hpelm(x, y, size, norm=1e-3))
+        machine, *times = timed(lambda: fit_hpelm(x, y, int(size), norm=1e-3))
         return known_error or tuned_error(machine, x_test, y_test), *times
     if method == "CatBoost":
         from catboost import CatBoostRegressor
