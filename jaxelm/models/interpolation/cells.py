@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 # For each number of inputs: a cell's weight is positive in a box this many times its size, which
-# must be below 2. More lowers the error a little and takes more patches. In three inputs, 1.3 took
-# half as many patches again as 1.15, for at most a tenth less error.
-_OVERLAP = {1: 1.6, 2: 1.6, 3: 1.15}
+# must be below 2. More lowers the error a little and takes more patches. In three inputs, this is
+# the least of four values tried that kept the error within a fifth of SciPy's.
+_OVERLAP = {1: 1.6, 2: 1.6, 3: 1.18}
 # A patch also takes its outer sites: those nearest to a few points scattered over that box, this
 # many for each input. Where the sites are even, they are among the nearest anyway.
 _OUTER_PER_INPUT = 5
