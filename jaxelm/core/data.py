@@ -159,7 +159,10 @@ def as_weights(
     *,
     allow_all_zero: bool = False,
 ) -> Any:
-    """Checks one weight per row, or per whatever else there are so many of, or `None`."""
+    """Checks one weight for each of `rows` rows, or `None`.
+
+    For weights of other things, such as classes, `name` and `per` give the words of the errors.
+    """
     if weights is None:
         return None
     weights = checks.non_negative(name, weights)

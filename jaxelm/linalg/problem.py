@@ -76,7 +76,10 @@ class Problem(NamedTuple):
 
 
 class CentredProblem(Problem):
-    """A problem whose rows are given less their means, which keeps the detail of a large mean."""
+    """A problem whose rows are centred already, so `centred` subtracts nothing.
+
+    Adding a large mean to such rows, only to subtract it again, would round their detail away.
+    """
 
     def centred(self, pairs: tuple[Any, Array], means: tuple[Array, Array]) -> tuple[Array, Array]:
         return self.expand(pairs[0]).T, pairs[1].T

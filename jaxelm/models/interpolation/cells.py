@@ -120,8 +120,9 @@ def weigh_patches(cells: Cells, point: Array) -> tuple[Array, Array]:
         links = cells.links[jnp.where(own > 0, *halves)].astype(int) * (own + other > 0)
         return links, (links, (own + other) * (links < 0))
 
-    # The root's halves are cells 1 and 2, and a link of 0 leads nowhere.
+    # At each depth, the input that was halved is the one whose reach shrank most.
     halved = (cells.reaches / jnp.vstack([cells.extent, cells.reaches[:-1]])).argmin(axis=1)
+    # The root's halves are cells 1 and 2, and a link of 0 leads nowhere.
     links, bumps = map(jnp.ravel, lax.scan(descend, 1 * (slots == 0), (cells.reaches, halved))[1])
     # Fewer than `k` shares can exceed `1 / k`. Fading out there bounds the work, and is smooth.
     best = largest(bumps, corners + 1)

@@ -72,6 +72,8 @@ def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Surve
 def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     """The fit with one bump more or fewer, and whether there is such a fit."""
     at, fit = state.start, state.start.fit
+    # Attempt 0 adds a bump, the next ones give each curve its turn, and the last ones drop bumps.
+    # `turns` numbers the curves in use from 1, and `rank` counts the drops from 0.
     attempt, follow_up = jnp.divmod(state.failures, 2)
     turns = fit.variances.any(axis=1).cumsum()
     rank = attempt - turns[-1] - 1
