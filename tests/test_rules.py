@@ -55,9 +55,11 @@ def test_a_classifier_finds_an_island_on_the_wrong_side(key, mode):
     labels = ((X @ SLOPE > 0) ^ island).astype(int)
     model, info = je.fit_rule(key, X, labels, units=6, classes=2, mode=mode)
     right = je.predict_label(model, X) == labels
-    assert info.ok and right.mean() > 0.96 and right[island].mean() > 0.85
-    assert (je.explain(model, X)[0].argmax(axis=1) != labels)[island].all()
     first, _ = je.fit_softmax(je.basis.linear(X), X, labels, classes=2)
+    # A staged rule keeps the tilt that the island gave the plain fit, and so its errors elsewhere.
+    least = 0.96 if mode == "joint" else (je.predict_label(first, X) == labels)[~island].mean()
+    assert info.ok and right[~island].mean() >= least and right[island].mean() > 0.85
+    assert (je.explain(model, X)[0].argmax(axis=1) != labels)[island].all()
     same = (model.coef[:2] == first.coef).all() and (model.intercept == first.intercept).all()
     assert same == (mode == "staged")
 
@@ -142,6 +144,13 @@ def test_a_learning_rate_alone_asks_for_annealed_adam(key):
     assert je.metrics.rmse(je.predict(model, X), TRUTH) < 0.03
     with pytest.raises(ValueError, match="learning_rate"):
         je.fit_rule(key, X, Y, units=6, learning_rate=-1)
+
+
+def test_the_text_says_when_the_units_ran_out(key):
+    x, y, *_ = planted(0)
+    y += np.exp(-(cdist(x, [[a, b] for a in (-0.9, 0.9) for b in (-0.9, 0.9)]) ** 2) / 0.01).sum(1)
+    model, info = je.fit_rule(key, x, y, units=6)
+    assert "Every unit is in use" in str(je.exceptions(model, x, info=info))
 
 
 def test_all_units_keeps_every_unit_in_use(key):
@@ -321,12 +330,12 @@ def test_a_column_of_many_levels_is_read_in_those_levels(rng):
     assert "± 0.8 (as for t20, t21)" in str(je.exceptions(model, frame))
 
 
-def test_an_exception_has_rows_near_its_top(key):
+def test_a_ramp_towards_an_empty_corner_is_no_exception(key):
     # The flank of a tall bump in the empty corner would fit this best.
     x = np.where(X.sum(axis=1, keepdims=True) > 0, -X, X)
     y = 10 * np.exp(-np.square(x - 0.6).sum(axis=1) / 0.5) + Y - TRUTH
-    found = je.exceptions(je.fit_rule(key, x, y, units=6)[0], x)
-    assert found.active.any() and (found.rows[found.active] > 0).all()
+    model, info = je.fit_rule(key, x, y, units=6)
+    assert not je.exceptions(model, x).active.any() and info.interaction.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -437,10 +446,36 @@ def test_a_fast_sine_is_one_curve(rate, noise):
 
 def test_a_product_is_said_to_be_left():
     found = read(TEN, 0.2 * A * B + NOISE)[1]
-    assert not found.active.any() and "Structure is left: the residuals follow x0 × x1." in str(
-        found
-    )
+    assert not found.active.any() and "Structure is left along x0 and x1," in str(found)
     assert (np.abs(found.slope - 1) < 3 * found.slope_error).all()
+
+
+NORMAL = np.random.default_rng(2).normal(size=(1000, 2))
+
+
+@pytest.mark.parametrize(
+    ("truth", "slope"),
+    [
+        (lambda a, b: np.sin(a + b), [1 / np.e, 1 / np.e]),
+        (lambda a, b: a + np.tanh(a * b), [1, 0]),
+        (lambda a, b: np.maximum(a, b), [0.5, 0.5]),
+        (lambda a, b: a * b * b, [1, 0]),
+    ],
+)
+def test_a_smooth_interaction_is_left_and_the_slopes_stay_true(truth, slope):
+    # Wide bumps in the tails could fit each of these closely, by cancelling false slopes.
+    y = truth(*NORMAL.T) + 0.1 * NOISE
+    found = read(NORMAL, y)[1]
+    assert found.interaction.tolist() == [0, 1] and found.rows[found.active].sum() < 100
+    assert (np.abs(found.slope - slope) < 3 * found.slope_error).all()
+    assert (found.slope_error < y.std() / 3).all()
+
+
+def test_an_exception_is_found_beside_a_stronger_interaction():
+    y = 0.2 * A * B + 8 * bump(A, 5, 0.6) * bump(B, 3, 0.6) + 0.3 * NOISE
+    found = read(TEN, y)[1]
+    assert found.active.sum() == 1 and found.interaction.tolist() == [0, 1]
+    np.testing.assert_allclose(found.center[0], [5, 3], atol=0.3)
 
 
 def test_bumps_on_one_input_are_exceptions_and_no_curve():
@@ -475,13 +510,21 @@ def test_staged_slopes_stay_the_plain_fits_beside_curves():
     assert found.curved.all() and je.metrics.rmse(je.predict(model, TEN), BENT) < 0.35
 
 
-def test_without_curves_exceptions_stay_local_and_do_not_cancel():
-    model, found = read(TEN, 0.2 * A**2 + 3 * np.sin(A * B / 8) + 0.3 * NOISE, curves=False)
-    assert len(model.basis.parts) == 2 and not found.curved.any()
-    assert found.active.all() and "Every unit is in use" in str(found)
-    assert found.rows.max() <= 200
+def test_without_curves_exceptions_stay_local():
+    model, found = read(TEN, 0.2 * A**2 + 0.3 * NOISE, curves=False)
+    assert len(model.basis.parts) == 2 and not found.curved.any() and found.rows.max() <= 200
+    assert abs(found.slope[0] - 2) < 3 * found.slope_error[0]
+
+
+def test_exceptions_have_rows_near_their_tops_and_do_not_cancel():
+    # Two tall bumps of opposite sign on one place would fit this ring best.
+    ring = 9 * bump(A, 5, 0.8) * bump(B, 5, 0.8) - 9 * bump(A, 5, 0.65) * bump(B, 5, 0.65)
+    model, found = read(TEN, A + ring + 0.1 * NOISE, curves=False)
+    assert found.active.sum() > 1
     values = np.asarray(je.features(model.basis.parts[1], TEN), float)
-    effects = values * np.sign(model.coef[2:])[None] / np.linalg.norm(values, axis=0)
+    heights = np.asarray(model.coef[2:])
+    values = values[:, heights != 0]
+    effects = values * np.sign(heights[heights != 0])[None] / np.linalg.norm(values, axis=0)
     assert values.max(axis=0).min() > 0.7 and (effects.T @ effects).min() > -0.5
 
 

@@ -7,7 +7,6 @@ from jax import Array, lax
 
 from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, sum_of_squares
 from jaxelm.models.rules.objective import (
-    dispersion,
     free_columns,
     grouped_variance,
     inverse_factor,
@@ -25,14 +24,16 @@ _LEAST_DETERMINED = 0.1
 
 
 @compiled(cold=True)
-def standard_errors(problem: Problem, at: Survey, levels: Array) -> tuple[Array, Array]:
+def standard_errors(
+    problem: Problem, plain: Survey, at: Survey, levels: Array, interaction: Array
+) -> tuple[Array, Array]:
     """Those of the slopes, `(outputs, inputs)`, and of the heights, `(outputs, units)`.
 
     Each is the larger of two estimates. The sandwich of Huber (1967), summed by group, is too small
     where a few rows or groups decide a coefficient, since they then leave no residual. The model's
-    own `grouped_variance` has no such gap. The doubt that the penalty hides is
-    added. The slopes of a category's `levels` mean something only against each other, so their
-    common shift is no such doubt.
+    own `grouped_variance` has no such gap. The doubt that the penalty hides is added. The slopes of
+    a category's `levels` mean something only against each other, so their common shift is no such
+    doubt. `plain` is where the search began, and `interaction` what it left.
 
     Each output is treated as if it alone had placed the bumps, which errs on the safe side.
     """
@@ -67,30 +68,22 @@ def standard_errors(problem: Problem, at: Survey, levels: Array) -> tuple[Array,
 
     by_output = (part[:, None] for part in at.errors[1:])
     found = lax.map(of_output, (*by_output, penalties(problem, fit, at.noise), fit.readout))
-    return found[:, :inputs], found[:, inputs:]
+    # If the model does not describe the table, other rows may give other curves and bumps. The 95%
+    # interval of a slope then reaches at least as far as these have moved it.
+    incomplete = (interaction[0] >= 0) | fit.active.all()
+    shift = incomplete * _shift_of_slopes(problem, plain, at)
+    return jnp.hypot(found[:, :inputs], shift / 2), found[:, inputs:]
 
 
-@compiled(cold=True)
-def best_interaction(problem: Problem, at: Survey) -> tuple[Array, Array]:
-    """The two inputs whose product best explains the residuals, and its gain less its price.
+def _shift_of_slopes(problem: Problem, plain: Survey, at: Survey) -> Array:
+    """How far the curves and bumps have moved the slopes: their own least-squares slopes.
 
-    They are −1 if noise could do as well.
+    `plain` surveys the fit that has neither, so its whiteners solve for the slopes alone.
     """
-    z, (_, score, curvature) = problem.inputs, at.errors
-    sums, sizes = (
-        problem.inner(score[:, None] * z[None], z),
-        problem.inner(curvature[:, None] * z[None] ** 2, z**2),
-    )
-    pair = jnp.stack(jnp.divmod((sums**2 / nonzero(sizes)).sum(axis=0).argmax(), len(z)))
-    # A score test, in which the present columns adapt to the product.
-    product, alone = z[pair].prod(axis=0)[None], sizes[:, *pair]
-    known = matmul(at.whiteners, problem.inner(curvature * product, at.design)[..., None])
-    # The floor keeps rounding from making a near copy of a present column look new.
-    novel = (alone - (known**2).sum(axis=(1, 2))).clip(0.003 * alone)
-    inflation = dispersion(problem, score, curvature, product)[0]
-    gain = (sums[:, *pair] ** 2 / nonzero(novel)).sum()
-    gain -= inflation * (problem.bump_price + problem.input_price)
-    return jnp.where(gain > 0, pair.sort(), -1), gain
+    line = 1 + len(problem.binary)
+    rest = matmul(at.fit.readout[:, line:], at.design[line:])
+    moments = problem.inner(plain.errors.curvature * rest, plain.design)[:, None]
+    return matmul(matmul(moments, plain.whiteners.mT), plain.whiteners)[:, 0, 1:line]
 
 
 def explained_shares(problem: Problem, at: Survey) -> Array:

@@ -23,7 +23,6 @@ from jaxelm.model import Model
 from jaxelm.models.rules.curves import MOST_CURVES, as_basis
 from jaxelm.models.rules.diagnostics import (
     MOST_INPUTS,
-    best_interaction,
     explained_shares,
     standard_errors,
 )
@@ -59,8 +58,9 @@ class RuleInfo(TrainInfo):
     """A `TrainInfo`, with standard errors in the caller's units, and what the fit explains.
 
     The errors allow for uneven noise, leverage, dependence within `groups`, and doubt about
-    centres and widths. They assume that the exceptions found are the right ones. With more than
-    two classes they are approximate. Without an optimiser, `losses` repeats `loss`.
+    centres and widths. Where structure is left or the units ran out, a slope's error also covers
+    how far the curves and the exceptions have moved it. With more than two classes the errors are
+    approximate. Without an optimiser, `losses` repeats `loss`.
 
     Attributes:
         slope_error: in the form of `rule(model)[0]`. It is infinite if the rows do not determine
@@ -69,8 +69,8 @@ class RuleInfo(TrainInfo):
         shares: `(3,)`, the shares of the targets' variance that the slopes, the curves and the
             exceptions explain, in proportion to their own variances. For a classifier, the
             targets are 0 or 1 for each class.
-        interaction: `(2,)`, two inputs whose product explains more of the residuals than noise
-            could; or −1, if there are none.
+        interaction: `(2,)`, two inputs along which structure is left that is too wide for an
+            exception, as that of their product is; or −1, if none was found.
     """
 
     slope_error: Array
@@ -220,19 +220,20 @@ def _fit_rule(
     start = survey(held, first, np.False_)
     if all_units:
         # Any bump is welcome, with any input that helps a little. In the end it gets them all.
-        found = search(
+        found, interaction = search(
             replace(held, bump_price=_WELCOME, input_price=np.float32(4)), grid, start, tick
         )
         released = found.fit._replace(log_widths=found.fit.log_widths.clip(max=_RELEASED))
         found = settle(replace(held, input_price=_WELCOME), found, released, np.True_)
     else:
-        found = search(held, grid, start, tick)
-    of_slopes, of_heights = standard_errors(held, found, request.levels)
+        found, interaction = search(held, grid, start, tick)
+    of_slopes, of_heights = standard_errors(held, start, found, request.levels, interaction)
     if request.frozen:
         # Staged slopes are the plain fit's, and so are their errors.
-        of_slopes = standard_errors(replace(held, staged=np.False_), start, request.levels)[0]
+        joint = replace(held, staged=np.False_)
+        of_slopes = standard_errors(joint, start, start, request.levels, interaction)[0]
     best = when_traced(lambda: with_derivative(problem, found), found.fit)
-    reading = of_slopes, of_heights, best_interaction(held, found)[0]
+    reading = of_slopes, of_heights, interaction
     return _in_callers_units(request, problem, scaler, found, best, *reading, curves, steps)
 
 

@@ -1,7 +1,7 @@
 """The minimum of the objective for given curves and inputs of each bump, and its derivative."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxelm.core.trees import select
 from jaxelm.linalg.products import epsilon, identity, matmul
 from jaxelm.models.rules.curves import rule_columns
 from jaxelm.models.rules.objective import (
@@ -21,10 +22,19 @@ from jaxelm.models.rules.objective import (
 from jaxelm.models.rules.problem import Fit, Problem
 from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.stages import compiled
-from jaxelm.training.line_search import backtrack
 
 # A round figure. The search refits several times, so one run need not converge.
 _MOST_STEPS = 100
+
+
+class _Descent(NamedTuple):
+    """The lowest point so far, the step to try next, and the fall that its slope promises."""
+
+    point: Array
+    value: Any
+    step: Array
+    promised: Any
+    history: Any
 
 
 @compiled()
@@ -32,25 +42,25 @@ def refine(problem: Problem, at: Survey, start: Fit) -> Fit:
     """The minimum nearest to `start`, by L-BFGS. It must be close to the fit that was surveyed."""
     (zero, moved), lbfgs = _coordinates(problem, at, start), optax.scale_by_lbfgs()
 
-    @jax.jit
-    def value_at(point: Array) -> Array:
-        return objective(problem, at.rule, moved(point), at.noise)
-
-    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        point, history, _ = state
-        value, gradient = jax.value_and_grad(value_at)(point)
-        uphill, history = lbfgs.update(gradient, history, point)
+    def try_step(last: _Descent) -> _Descent:
+        point = last.point + last.step
+        value, gradient = jax.value_and_grad(
+            lambda point: objective(problem, at.rule, moved(point), at.noise)
+        )(point)
+        uphill, history = lbfgs.update(gradient, last.history, point)
         # After a stretch of negative curvature, L-BFGS may point the wrong way.
-        promised = matmul(gradient, uphill)
-        downhill = -jnp.sign(promised) * uphill
-        length = backtrack(lambda length: value_at(point + length * downhill), value, 0 * value)
-        # It stops when a step promises about 0.01 of deviance in float32, and far less in float64.
-        going = (length * jnp.abs(promised) > 30 * epsilon(zero) ** 0.5) & (
-            history.count < _MOST_STEPS
-        )
-        return point + length * downhill, history, going
+        slope = matmul(gradient, uphill)
+        taken = _Descent(point, value, -jnp.sign(slope) * uphill, abs(slope), history)
+        halved = last._replace(step=last.step / 2, promised=last.promised / 2)
+        return select(value <= last.value, taken, halved)
 
-    return moved(lax.while_loop(lambda state: state[2], step, (zero, lbfgs.init(zero), True))[0])
+    def going(now: _Descent) -> Array:
+        # It stops when a step promises about 0.01 of deviance in float32, and far less in float64.
+        worthwhile = (now.promised > 30 * epsilon(zero) ** 0.5) & (now.promised < jnp.inf)
+        return worthwhile & (now.history.count < _MOST_STEPS)
+
+    first = _Descent(zero, jnp.inf, zero, 1.0, lbfgs.init(zero))
+    return moved(lax.while_loop(going, try_step, first).point)
 
 
 def with_derivative(problem: Problem, at: Survey) -> Fit:

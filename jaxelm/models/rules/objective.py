@@ -24,8 +24,6 @@ OUTLIER = 4.0
 # The limits below say what an exception is. They are round figures.
 # It holds at most this share of the rows, counting those above half its height.
 MOST_SHARE = 0.2
-# Its flank, above a tenth of its height, covers at most this share.
-_MOST_FLANK = 0.5
 # It covers four rows, and one of them gets 85% of its height.
 _LEAST_ROWS, _LEAST_TOP = 4.0, 0.85
 # Near its top it has at least this share of the rows that it would have, were they spread evenly,
@@ -118,13 +116,10 @@ def barrier(problem: Problem, fit: Fit, bumps: Array) -> Array:
     overlaps = problem.inner(bumps, bumps)
     covered = jnp.diag(overlaps)
     too_narrow = 100 * _beyond(1 - covered / _LEAST_ROWS)
-    # A high power gives a smooth test of whether a row lies above some height. The limit on the
-    # share has a margin of 2%.
-    fourth = bumps**4
-    peaks = fourth**4
-    held = problem.mean(peaks / (peaks + 0.495**16)) * 1.02 / MOST_SHARE
-    flank = problem.mean(fourth / (fourth + 0.1**4)) / _MOST_FLANK
-    too_wide = 100 * _beyond(jnp.maximum(held, flank) - 1)
+    # A high power gives a smooth test of whether a row lies above half the height. The limit on
+    # the share has a margin of 2%.
+    peaks = bumps**16
+    too_large = 100 * _beyond(problem.mean(peaks / (peaks + 0.495**16)) * 1.02 / MOST_SHARE - 1)
     # With no row near its top, a bump's flank is a ramp, and its height and centre mean nothing.
     even = covered * 8 ** (-fit.used.sum(axis=1, dtype=bumps.dtype) / 2)
     top = problem.total(peaks) / jnp.maximum(_LEAST_TOP**16, _LEAST_FILLED * even - _CHANCE)
@@ -134,7 +129,7 @@ def barrier(problem: Problem, fit: Fit, bumps: Array) -> Array:
     products = overlaps * matmul(fit.heights.T, fit.heights)
     scale = lax.rsqrt(jnp.diag(products) + 1e-12)
     opposed = _beyond(-products * jnp.outer(scale, scale) - _MOST_OPPOSED).sum(axis=1)
-    costs = too_narrow + ~problem.all_units * (problem.count * (too_wide + opposed) + hollow)
+    costs = too_narrow + ~problem.all_units * (problem.count * (too_large + opposed) + hollow)
     return (costs * fit.active).sum()
 
 

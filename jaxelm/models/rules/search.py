@@ -11,6 +11,10 @@ Chen, 2008). After each success, these are tried in turn:
 When one fails, a *follow-up* adds a bump to that failure, and so tries a pair or a swap. In a
 curve's turn it takes the place of the finer bends only, which finds a bump on top of a true curve.
 Nothing is random.
+
+A smooth interaction draws wide bumps, which cancel each other and the slopes. They are let in at
+first, so that they do not hide the local ones. Once no more bumps can be added, the wide ones are
+cleared away, and the search goes on without any.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +26,6 @@ from jax import Array
 from jaxelm.basis.curves import BENDS, STEPS
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.models.rules.candidates import Grid, best_bump
-from jaxelm.models.rules.diagnostics import best_interaction
 from jaxelm.models.rules.objective import constrain, dispersion, errors
 from jaxelm.models.rules.problem import IGNORED, Fit, Problem
 from jaxelm.models.rules.settling import pick, robust_gain, settle
@@ -36,25 +39,51 @@ _FINER = np.arange(BENDS + STEPS) < BENDS - 2
 _DROPS = 2
 
 
-class _Search(NamedTuple):
-    """`failures` counts the moves since `best`. At −1, the rule `alone` has yet to be fitted."""
+# A bump is *wide* if its `reach` is above this. That of 800 planted bumps was at most 0.45, and
+# that of the first bumps on a smooth interaction is mostly more. Where such bumps were found,
+# others tile the same interaction from just under that limit, so the second holds from then on.
+_MOST_REACH, _MOST_REACH_AFTER_CLEARING = 0.45, 0.3
+# The attempt that adds a bump. The one before it only clears and refits, and always stands.
+_REFIT, _ADD = -1, 0
 
-    alone: Survey
+
+class _Search(NamedTuple):
+    """The search between two moves.
+
+    Attributes:
+        best: the fit to beat.
+        start: where the next move starts: the best fit, or for a follow-up the one that failed.
+        attempt: the next move. After `_ADD` come the curves' turns, and then the drops.
+        follow_up: whether it is that attempt's follow-up.
+        moves_left: when they have run out, the search only clears wide bumps away.
+        cleared: whether wide bumps have been cleared away, after which none is let in.
+        interaction: two inputs of a wide bump that would improve `best`, or −1.
+        going: whether there is a next move.
+    """
+
     best: Survey
     start: Survey
-    failures: Any
+    attempt: Any
+    follow_up: Any
+    moves_left: Any
+    cleared: Any
+    interaction: Any
     going: Any
+
+    def wide(self, at: Survey) -> Array:
+        """`(units,)`, which bumps reach too far to be exceptions."""
+        return at.reach > jnp.where(self.cleared, _MOST_REACH_AFTER_CLEARING, _MOST_REACH)
 
 
 def most_moves(units: int) -> int:
-    """After so many moves the search ends in any case."""
-    return 24 + 6 * units
+    """After so many moves the search ends in any case. The last `units` are kept for clearing."""
+    return 24 + 5 * units
 
 
-def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Survey:
-    """Makes moves until none of them pays. A plain call tells `tick` of them."""
-    left = most_moves(len(first.bumps))
-    tick = tick or (lambda count: None)
+def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> tuple[Survey, Array]:
+    """The best fit, and the `interaction` that it leaves. A plain call calls `tick` as it goes."""
+    units = len(first.bumps)
+    left, tick = most_moves(units), tick or (lambda count: None)
 
     def move(state: _Search) -> _Search:
         nonlocal left
@@ -62,55 +91,90 @@ def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> Surve
         tick(1)
         return _judge(problem, state, settle(problem, state.start, *_propose(problem, grid, state)))
 
-    state = _Search(first, first, first, np.int32(-1), np.True_)
+    attempt, moves, none = np.int32(_REFIT), np.int32(left - units), np.full(2, -1, np.int32)
+    state = _Search(first, first, attempt, np.False_, moves, np.False_, none, np.True_)
     state = repeat(move, state, lambda now: now.going, left)
     tick(left)
-    return _unless_interaction(problem, state, *best_interaction(problem, state.alone))
+    return state.best, state.interaction
 
 
 @compiled(cold=True)
 def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
-    """The fit with one bump more or fewer, and whether there is such a fit."""
-    at, fit = state.start, state.start.fit
-    # Attempt 0 adds a bump, the next ones give each curve its turn, and the last ones drop bumps.
+    """The fit after the next move, and whether that move is possible."""
+    at, fit, attempt = state.start, state.start.fit, state.attempt
     # `turns` numbers the curves in use from 1, and `rank` counts the drops from 0.
-    attempt, follow_up = jnp.divmod(state.failures, 2)
     turns = fit.variances.any(axis=1).cumsum()
-    rank = attempt - turns[-1] - 1
-    dropping = (rank >= 0) & (follow_up == 0)
-    weakest = jnp.where(fit.active, at.wald, jnp.inf).argsort()
+    rank, refitting = attempt - turns[-1] - 1, attempt == _REFIT
+    dropping = (rank >= 0) & ~state.follow_up
     # If no unit is free in a curve's turn, the weakest bump makes room. It may only be making up
     # for that curve.
-    makes_room = fit.active.all() & (attempt > 0) & (rank < 0)
+    makes_room = fit.active.all() & (attempt > _ADD) & (rank < 0)
+    weakest = jnp.where(fit.active, at.wald, jnp.inf).argsort()
     unit = jnp.where(dropping | makes_room, weakest[rank.clip(0)], fit.active.argmin())
-    fit = fit._replace(
-        log_widths=fit.log_widths.at[unit].set(jnp.where(makes_room, IGNORED, fit.log_widths[unit]))
+    leaving = jnp.where(
+        refitting, state.wide(at), (dropping | makes_room) & (np.arange(len(weakest)) == unit)
     )
-    possible = state.going & (fit.active[unit] == dropping)
-    adding = possible & ~dropping & (attempt >= 0)
+    adding = state.going & ~refitting & ~dropping & (makes_room | ~fit.active[unit])
+    possible = adding | (state.going & (refitting | (dropping & fit.active[unit])))
 
     # This leaves the curves as they are, unless one of them has its turn.
-    columns = (follow_up == 0) | _FINER
-    variances = fit.variances * ~jnp.outer(turns == attempt, columns)
-    fit = constrain(problem, fit._replace(variances=variances))
+    variances = fit.variances * ~jnp.outer(turns == attempt, ~state.follow_up | _FINER)
+    log_widths = jnp.where(leaving[:, None], IGNORED, fit.log_widths)
+    fit = constrain(problem, fit._replace(log_widths=log_widths, variances=variances))
     removed = matmul(at.fit.readout - fit.readout, at.design)
     removed -= problem.mean(removed)[:, None]  # The offset will make up for its mean.
     # What was removed counts as noise, so that it is not taken for outliers.
     left = errors(problem, at.outputs - removed, jnp.sqrt(at.noise**2 + problem.mean(removed**2)))
+    # A new bump has no height until the next survey's Newton step.
     center, log_width = when(
         adding, lambda: best_bump(problem, grid, fit, left), 2 * [fit.centers[unit]]
     )
-    # A new bump has no height until the next survey's Newton step.
-    return fit._replace(
-        centers=fit.centers.at[unit].set(center),
-        log_widths=fit.log_widths.at[unit].set(jnp.where(adding, log_width, IGNORED)),
-    ), possible
+    added = fit._replace(
+        centers=fit.centers.at[unit].set(center), log_widths=fit.log_widths.at[unit].set(log_width)
+    )
+    return pick(adding, added, fit), possible
 
 
 @compiled(cold=True)
 def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
-    """Keeps the better of two fits, and says where the next move starts."""
-    best, first = state.best, state.failures < 0
+    """Keeps the better of two fits, and says which move comes next."""
+    # The margin keeps the search from going round in circles.
+    pays = _gain(problem, state.best, trial) > trial.cost - state.best.cost + 1
+    refused = pays & state.cleared & state.wide(trial).any()
+    better = (state.attempt == _REFIT) | (pays & ~refused)
+    best, attempt = (
+        pick(better, trial, state.best),
+        jnp.where(better, _ADD, state.attempt + state.follow_up),
+    )
+    going = (attempt <= best.fit.variances.any(axis=1).sum() + _DROPS) & (state.moves_left > 1)
+    clearing = state.wide(best).any() & (state.cleared | (attempt > _ADD) | ~going)
+    follow_up = ~(better | state.follow_up | clearing)
+    return _Search(
+        best,
+        pick(follow_up, trial, best),
+        jnp.where(clearing, _REFIT, attempt),
+        follow_up,
+        state.moves_left - 1,
+        state.cleared | clearing,
+        jnp.where(
+            refused,
+            _acting_together(problem, trial.fit, trial.wald * state.wide(trial)),
+            jnp.where(better, -1, state.interaction),
+        ),
+        going | clearing,
+    )
+
+
+def _acting_together(problem: Problem, fit: Fit, strengths: Array) -> Array:
+    """The two inputs that narrow the strongest bump most, or its only one twice."""
+    center, log_width = (part[strengths.argmax()] for part in fit[1:3])
+    gaps = (problem.inputs - center[:, None]) * jnp.exp(-log_width)[:, None]
+    pair = jnp.resize(problem.mean(jnp.exp(-(gaps**2) / 2)).argsort(), 2)
+    return jnp.where(log_width[pair] < IGNORED, pair, pair[0]).sort().astype(np.int32)
+
+
+def _gain(problem: Problem, best: Survey, trial: Survey) -> Array:
+    """The fall in deviance from one fit to the other, allowing for uneven and dependent noise."""
     noise = jnp.maximum(best.noise, trial.noise)
     old, new = (errors(problem, each.outputs, noise) for each in (best, trial))
     gain, change = robust_gain(problem, old, new), trial.outputs - best.outputs
@@ -118,22 +182,4 @@ def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
     length = jnp.copysign(jnp.linalg.norm(change, axis=0), change[0])[None]
     direction = change / nonzero(length)
     score = (direction * jnp.where(gain > 0, new.score, old.score)).sum(axis=0)
-    gain /= dispersion(problem, score[None], direction**2 * new.curvature, length)[0]
-    # The margin keeps the search from going round in circles.
-    better = first | (gain > trial.cost - best.cost + 1)
-    failures, best = jnp.where(better, 0, state.failures + 1), pick(better, trial, best)
-    start = pick(failures % 2 == 1, trial, best)
-    going = failures < 2 * (1 + best.fit.variances.any(axis=1).sum() + _DROPS)
-    return _Search(pick(first, trial, state.alone), best, start, failures, going)
-
-
-@compiled(cold=True)
-def _unless_interaction(problem: Problem, state: _Search, pair: Array, gain: Array) -> Survey:
-    """Bumps are no exceptions if one product of inputs, with its `gain`, beats them all.
-
-    The product of two yes/no inputs is itself an exception.
-    """
-    alone, best = state[:2]
-    fall = alone.errors.deviance - errors(problem, best.outputs, alone.noise).deviance
-    beaten = gain > (problem.total(fall) - best.cost + alone.cost).clip(0)
-    return pick(beaten & ~problem.all_units & ~problem.binary[pair].all(), alone, best)
+    return gain / dispersion(problem, score[None], direction**2 * new.curvature, length)[0]

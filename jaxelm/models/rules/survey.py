@@ -42,6 +42,9 @@ _LEAST_GAIN, _LEAST_SIZE = 5e-4, 0.06
 # At least this share of such a bump's sum of squares must be its own, which the curve could not
 # make up for. Planted bumps on curves have more, and those that a fast sine provokes have less.
 _LEAST_OWN = 0.05
+# The rows above half a bump's height must get this share of its effect, as they do for planted
+# bumps. Otherwise it is a ramp from a thin tail of the rows.
+_LEAST_CORE = 0.2
 # Newton's step overshoots where a classifier is sure, so it moves no logit further than this.
 _LONGEST_STEP = 3.0
 
@@ -58,6 +61,8 @@ class Survey(NamedTuple):
         errors: at that noise.
         cost: what the fit must pay for its curves and bumps, in deviance.
         wald: `(units,)`, the deviance that dropping each bump would cost, by Wald's test.
+        reach: `(units,)`, each bump's mean over the rows if it were twice as wide. It is 1 for a
+            bump that holds too many rows or is a ramp, and 0 with `all_units`.
         tuned: the fit with the variances that the evidence supports, after a Newton step.
         whiteners: for each output, the `inverse_factor` of half the Hessian in `tuned`'s readout.
     """
@@ -70,6 +75,7 @@ class Survey(NamedTuple):
     errors: Errors
     cost: Array
     wald: Array
+    reach: Array
     tuned: Fit
     whiteners: Array
 
@@ -142,14 +148,17 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     of_terms = matmul((jnp.log1p(ratios) + ratios / (1 + ratios)).sum(axis=2), _TERMS)
     cost = (problem.independent_share * of_terms + problem.term_prices).sum(where=of_terms > 0)
     cost += (problem.bump_price * fit.active + problem.input_price * sizes).sum()
-    # No price buys a bump that is too large, nor one on a single input that its curve dwarfs or
-    # cancels.
+    # No price buys a bump on a single input that its curve dwarfs or cancels.
     wald = (fit.heights**2 / nonzero(sum_of_squares(whiteners[..., len(rule) :], axis=1))).sum(0)
     beside = matmul(lies_along, bent)
     slight = (held < _LEAST_SIZE * beside) | ((beside > 0) & (wald < _LEAST_OWN * held))
-    refused = slight | (problem.mean(bumps > 0.5) > MOST_SHARE)
-    cost = jnp.where(refused.any() & ~problem.all_units, jnp.inf, cost)
-    return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, tuned, whiteners)
+    cost = jnp.where(slight.any() & ~problem.all_units, jnp.inf, cost)
+    reach, share, core, effect = problem.mean(
+        jnp.stack([bumps**0.25, bumps > 0.5, bumps * (bumps > 0.5), bumps])
+    )
+    reach = jnp.where((share > MOST_SHARE) | (core < _LEAST_CORE * effect), 1, reach)
+    reach *= ~problem.all_units
+    return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, reach, tuned, whiteners)
 
 
 def _newton(

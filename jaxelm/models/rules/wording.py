@@ -36,8 +36,8 @@ def describe(found: Any) -> str:
             f"and the exceptions {exceptions:.0%}."
         )
         if found.interaction[0] >= 0:
-            first, second = (names[at] for at in found.interaction)
-            lines.append(f"Structure is left: the residuals follow {first} × {second}.")
+            along = " and ".join(names[at] for at in np.unique(found.interaction))
+            lines.append(f"Structure is left along {along}, too wide for an exception.")
         if found.status != Status.OK:
             lines.append(f"The fit is flagged {Status(int(found.status)).name}: do not trust it.")
     return "\n".join(lines)
