@@ -13,6 +13,7 @@ from scipy.optimize import linear_sum_assignment
 
 import jaxelm as je
 from benchmarks import planted, rule_peers, tables
+from jaxelm.models.rules.wording import input_names
 
 # A true bump is found if one exception's values on the rows have this cosine with its own.
 LEAST_COSINE = 0.7
@@ -113,7 +114,13 @@ def real(names, rows, all_units):
         known = peers.get(name, {}) if rows == rule_peers.ROWS else {}
         errors += [(known.get(peer) or [np.nan])[0] for peer in models[3:]]
         found = [jax.device_get(je.exceptions(model, x, info=info)) for model, info in fits[:3]]
-        scores = np.array([each.slope / each.slope_error.clip(1e-30) for each in found])
+        # A half may lack a level of a category, so the slopes are matched by name.
+        scores = [
+            dict(zip(input_names(each), each.slope / each.slope_error.clip(1e-30), strict=True))
+            for each in found
+        ]
+        common = [name for name in scores[0] if all(name in each for each in scores)]
+        scores = np.array([[each[name] for name in common] for each in scores])
         print_row(
             name,
             f"{splines:.4g}",

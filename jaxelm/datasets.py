@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxelm.core import checks
-from jaxelm.core.trees import float_type, nan_unless
+from jaxelm.core.trees import all_non_negative, float_type, nan_unless
 from jaxelm.core.typing import Numbers
 from jaxelm.runtime.stages import compiled
 
@@ -134,5 +134,5 @@ def _sample(truth: Callable[[Array], Array], key: Array, rows: int, noise: Any) 
 def _draw(key: Array, noise: Array, truth: Callable[[Array], Array], rows: int) -> Split:
     draws = jax.random.uniform(key, (2 * rows + math.ceil(rows / 10),))
     x, errors, x_test = jnp.split(draws, [rows, 2 * rows])
-    noise = nan_unless((noise >= 0) & (noise < jnp.inf), noise.astype(x.dtype))
+    noise = nan_unless(all_non_negative(noise), noise.astype(x.dtype))
     return Split(x, truth(x) + noise * (2 * errors - 1), x_test, truth(x_test))

@@ -36,6 +36,12 @@ def all_finite(tree: PyTree) -> Array:
     return functools.reduce(jnp.logical_and, flags, jnp.bool_(True))
 
 
+def all_non_negative(tree: PyTree) -> Array:
+    """Whether every number in a pytree is finite, and zero or more."""
+    # The root of a negative number is NaN, so one test finds both faults.
+    return all_finite(jax.tree.map(jnp.sqrt, tree))
+
+
 def nan_unless(flag: Array, tree: Tree) -> Tree:
     """The pytree where `flag` holds, and NaN in its floating-point leaves where it does not."""
     return jax.tree.map(lambda a: jnp.where(flag, a, jnp.nan) if is_float(a) else a, tree)

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from jaxelm.core.hashing import hashed_uniform
 
@@ -48,6 +49,16 @@ def gram_blocks(*parts: Array) -> list[list[Array]]:
 def join_gram(blocks: list[list[Array]]) -> Array:
     """The symmetric matrix that `gram_blocks` gave half of."""
     return jnp.block([row + [low[i].T for low in blocks[i + 1 :]] for i, row in enumerate(blocks)])
+
+
+def inverse_factor(gram: Array, free: Array | bool = True) -> Array:
+    """`W` such that `Wᵀ W` inverts the `free` part of a Gram matrix, whatever its rank."""
+    scale = free * lax.rsqrt(nonzero(jnp.diag(gram)))
+    # A Gram matrix is rounded by less than this shift, which keeps Cholesky from failing.
+    shift = jnp.where(scale > 0, 16 * epsilon(gram) * len(gram) ** 0.5, 1)
+    balanced = gram * jnp.outer(scale, scale) + jnp.diag(shift)
+    factor = lax.linalg.cholesky(balanced, symmetrize_input=False)
+    return solve_triangular(factor, jnp.diag(scale), lower=True)
 
 
 def triangulate(*blocks: Array) -> Array:

@@ -8,7 +8,7 @@ from jaxelm.basis.base import Basis
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data, as_groups
 from jaxelm.core.status import Outcome, Status, combine, first_failure
-from jaxelm.core.trees import nan_unless, record, zeros_like
+from jaxelm.core.trees import all_non_negative, nan_unless, record, zeros_like
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.linalg.derivative import derived_as
 from jaxelm.linalg.problem import Problem
@@ -18,7 +18,6 @@ from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.linalg.step4_correct.iteration import residual_moments
 from jaxelm.readout.fitting import check_fit, set_up
 from jaxelm.readout.held_out import deal_folds, fold_weights, score_folds, take_fold
-from jaxelm.readout.least_squares import valid_penalty
 from jaxelm.readout.selection import Candidates, check_alphas, in_target_units
 from jaxelm.runtime.stages import compiled
 from jaxelm.table.naming import by_name
@@ -117,7 +116,7 @@ def _cross_validate(
 
     shares = fold_weights(problem, fold_rows).sum(axis=1) / rows.weights.sum()
     valid = rows.valid & (jnp.count_nonzero(shares) > 1)
-    valid &= jax.vmap(lambda alpha: valid_penalty(Penalty(alpha, penalty.weights)))(penalty.alpha)
+    valid &= jax.vmap(all_non_negative)(penalty.alpha) & all_non_negative(penalty.weights)
     parts = nan_unless(valid[None], parts)
     squares = in_target_units(parts, deviation)
     overflow = first_failure((jnp.isfinite(squares).all(axis=0), Status.NOT_FINITE))

@@ -10,7 +10,7 @@ from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, as_targets, as_weights
 from jaxelm.core.rounding import warn_if_rounded
 from jaxelm.core.status import Outcome
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
+from jaxelm.core.trees import all_non_negative, cast, float_type, nan_unless, record
 from jaxelm.core.typing import Numbers
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.solver import METHODS, solve, working_bytes
@@ -139,7 +139,7 @@ def check_memory(
 
 def valid_penalty(penalty: Penalty) -> Array:
     """What `check_penalty` ensures for concrete values, for traced ones."""
-    return all_finite(jax.tree.map(jnp.sqrt, penalty[:3]))
+    return all_non_negative(penalty[:3])
 
 
 def report(

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 from jax.typing import ArrayLike
 
@@ -17,8 +16,22 @@ from jaxelm.basis.combined import captured
 from jaxelm.core import checks
 from jaxelm.core.data import Data, Inputs, Rows, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record, select
-from jaxelm.linalg.products import epsilon, gram_blocks, identity, join_gram, matmul, nonzero
+from jaxelm.core.trees import (
+    all_finite,
+    all_non_negative,
+    cast,
+    float_type,
+    nan_unless,
+    record,
+    select,
+)
+from jaxelm.linalg.products import (
+    epsilon,
+    gram_blocks,
+    inverse_factor,
+    join_gram,
+    matmul,
+)
 from jaxelm.model import Model
 from jaxelm.runtime.chunks import chunk_rows, map_chunks, sum_chunks
 from jaxelm.runtime.stages import compiled, constant, repeat, staged
@@ -155,11 +168,7 @@ class _Objective(NamedTuple):
             )
 
         hessian = join_gram(self.sum(term, probabilities))
-        eye = identity(hessian)
-        # A Gram matrix is rounded by less than this, which keeps Cholesky from failing.
-        shift = 16 * epsilon(hessian) * len(hessian) ** 0.5 * nonzero(hessian)
-        factor = jnp.linalg.cholesky(hessian + eye * (shift + 2 * self.penalties))
-        return solve_triangular(factor, eye, lower=True)
+        return inverse_factor(hessian + 2 * jnp.diag(self.penalties[:, 0]))
 
 
 class _Progress(NamedTuple):
@@ -185,7 +194,7 @@ def _init(basis: Basis, data: Data, alpha: Array) -> tuple[_Objective, Array, _P
     """The objective, whether the arguments are valid, and a readout of zeros."""
     dtype, units = float_type(basis, data.x), count_units(basis, data.x)
     basis, alpha = cast((basis, alpha), dtype)
-    valid = data.rows(dtype).valid & (alpha >= 0) & (alpha < jnp.inf)
+    valid = data.rows(dtype).valid & all_non_negative(alpha)
     rows, total_weight = shared_rows(data, dtype)
     means = sum_over_rows(lambda x, _, weights: matmul(weights, evaluate(basis, x)), rows, units)
     penalties = alpha / total_weight * (jnp.arange(units + 1) < units)[:, None]

@@ -14,7 +14,7 @@ from jaxelm.basis.hidden_layer import Neurons
 from jaxelm.basis.radial_units import Radial
 from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.status import Status
-from jaxelm.core.trees import all_finite, cast, float_type, record
+from jaxelm.core.trees import all_finite, all_non_negative, cast, float_type, record
 from jaxelm.geometry.scaling import scaler_and_varying
 from jaxelm.linalg.products import nonzero, norm
 from jaxelm.linalg.solver import solve
@@ -126,9 +126,8 @@ def prepare_task(
     """The task, the parameters to start from, and whether the arguments are valid."""
     dtype = float_type(model.basis, model.coef, data.numbers)
     model, plan = cast((model, plan), dtype)
-    # The root of a negative number is NaN, so one test finds both faults.
-    roots = jax.tree.map(jnp.sqrt, (plan.optimizer, plan.pool_widths))
-    valid = data.rows(dtype).valid & valid_penalty(plan.penalty) & all_finite((model, roots))
+    valid = data.rows(dtype).valid & valid_penalty(plan.penalty) & all_finite(model)
+    valid &= all_non_negative((plan.optimizer, plan.pool_widths))
     valid &= validation is None or validation.rows(dtype).valid
     valid &= plan.patience is None or plan.patience > 0
 

@@ -22,7 +22,6 @@ from jaxelm.core.data import Rows
 from jaxelm.core.trees import select
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.products import matmul, nonzero, norm, safe_sqrt, scramble, thin_matmul
-from jaxelm.linalg.step1_summarise.moments import tally_weights
 from jaxelm.linalg.step3_solve.error import tolerance
 from jaxelm.linalg.step3_solve.solution import Penalty, Solution
 from jaxelm.runtime.blocks import sum_blocks
@@ -249,8 +248,8 @@ def _finish(
     intercept: bool,
 ) -> Any:
     """The sketch's solution, with what the steps and the true rows say in place of its own."""
-    total, positive, fractional = tally_weights(problem.weights)
-    mean, deviation = Rows(*problem[1:]).target_moments()
+    rows = Rows(*problem[1:])
+    total, (mean, deviation) = rows.weights.sum(), rows.target_moments()
     coef, constant = jnp.split(end.unknowns * rough.length[None], [len(rough.coef)])
     means = rough.means[0], rough.means[1] + constant[0]
     # A sketch stretches no direction by much more than a factor of two.
@@ -260,7 +259,7 @@ def _finish(
     slopes = first[0].at[:-1].add(diagonal * end.unknowns[:-1])
     squares = first[1] - (slopes * (end.unknowns - start)).sum(axis=0)
     # Mixing rows lowers the determinant, by an amount that the Marchenko–Pastur law predicts.
-    load = rough.freedom * (1 / rough.observations - 1 / positive)
+    load = rough.freedom * (1 / rough.observations - 1 / (rows.weights > 0).sum(dtype=total.dtype))
     bias = rough.freedom * (math.log(_SKETCH_GAIN) - load / 2 - load**2 / 6)
     # The factor is still the sketch's. A distortion of one makes `invert` correct for that.
     return rough._replace(
@@ -273,6 +272,6 @@ def _finish(
         residual=rough.length * jnp.sqrt(jnp.maximum(squares, floor**2)),
         log_det=rough.log_det - bias,
         length=jnp.sqrt(total) * jnp.hypot(deviation, jnp.where(intercept, 0, mean)),
-        observations=jnp.where(fractional == 0, total, positive),
+        observations=rows.observations,
         total=total,
     )

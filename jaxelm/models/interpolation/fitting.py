@@ -14,6 +14,7 @@ from jaxelm.core.data import Data, Rows, as_data
 from jaxelm.core.status import Outcome, Status, first_failure
 from jaxelm.core.trees import all_finite, float_type, nan_unless, record
 from jaxelm.geometry.kernels import Kernel, check_kernel, profile
+from jaxelm.geometry.repeats import first_equal
 from jaxelm.geometry.scaling import Scaler, scaler_and_varying
 from jaxelm.linalg.products import nonzero
 from jaxelm.model import Model
@@ -151,7 +152,7 @@ def _merge_repeats(data: Data) -> tuple[Rows, Scaler, Array]:
     """
     x, y, weights = data.rows(float_type(data.numbers)).tidied()
     keys = jnp.column_stack([*jax.tree.leaves(x), weights > 0])
-    first = _first_equal(jax.lax.stop_gradient(keys))
+    first = first_equal(jax.lax.stop_gradient(keys))
     totals = jnp.zeros_like(weights).at[first].add(weights)
     means = y.at[first].add((weights / nonzero(totals[first]))[:, None] * (y - y[first]))
     return Rows(x, means, totals), *scaler_and_varying(x, weights)
@@ -181,16 +182,3 @@ def _judge(
     scale, shape = rows.target_moments()[1], data.output_shape
     readout = coef.reshape(-1, *shape), intercept.reshape(shape), scale.reshape(shape)
     return Model(model.basis, *readout), InterpolationInfo(status, error)
-
-
-def _first_equal(z: Array) -> Array:
-    """For each row, the index of the first row equal to it."""
-    index = jnp.arange(len(z))
-
-    # Splits the sets by one input at a time: one sort on every input would be slow to compile.
-    def split(first: Array, column: Array) -> tuple[Array, None]:
-        sets, values, order = jax.lax.sort((first, column, index), num_keys=2)
-        starts = (sets != jnp.roll(sets, 1)) | (values != jnp.roll(values, 1))
-        return first.at[order].set(order[jax.lax.cummax(jnp.where(starts, index, 0))]), None
-
-    return jax.lax.scan(split, jnp.zeros_like(index), z.T)[0]

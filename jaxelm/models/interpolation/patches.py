@@ -7,13 +7,13 @@ from jax import Array
 
 from jaxelm.basis.base import ScaledBasis
 from jaxelm.core import checks
-from jaxelm.core.data import Data, Rows
+from jaxelm.core.data import Data, Inputs, Rows
 from jaxelm.core.trees import cast, record
 from jaxelm.geometry.scaling import Scaler, fit_scaler
 from jaxelm.linalg.products import epsilon
-from jaxelm.model import Model, as_function
+from jaxelm.model import Model
 from jaxelm.models.interpolation.cells import Cells, Layout, partition, weigh_patches
-from jaxelm.models.interpolation.system import Interpolant, Spline, solve_subsets
+from jaxelm.models.interpolation.system import Interpolant, Spline, outputs_at, solve_subsets
 from jaxelm.runtime.chunks import chunk_rows, map_chunks
 from jaxelm.runtime.stages import compiled
 
@@ -34,7 +34,8 @@ class Patches(ScaledBasis):
         def blend(point: Array) -> Array:
             patches, weights = weigh_patches(self.cells, point)
             near = jax.tree.map(lambda leaf: leaf[patches], self.models)
-            return jnp.average(jax.vmap(lambda model: as_function(model)(point))(near), 0, weights)
+            values = jax.vmap(outputs_at, (0, None))(near, Inputs(point[None]))
+            return jnp.average(values[:, 0], 0, weights)
 
         return map_chunks(jax.vmap(blend), z, chunk_rows(self.models.coef[0].size << z.shape[1]))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxelm.basis.base import STATIC, Basis, evaluate
-from jaxelm.basis.combined import concat
+from jaxelm.basis.combined import concat, parts_of
 from jaxelm.basis.polynomials import polynomial
 from jaxelm.basis.radial_units import radial_at
 from jaxelm.core.closures import register_with_closures
@@ -85,10 +85,16 @@ def solve_system(rows: Rows, spline: Spline, loose: Array | None = None) -> Inte
     # halfway between some pairs of them: all pairs of 16 sites, and 250 of 4,000.
     stride = int(len(y) ** 0.5 / 4) or 1
     halfway = jax.tree.map(lambda part: (part / 2 + jnp.roll(part, 1, axis=0) / 2)[::stride], x)
-    coef, intercept = as_readout(*correction)
-    errors = jnp.vstack([residual, matmul(evaluate(basis, halfway), coef) + intercept[None]])
+    errors = jnp.vstack([residual, outputs_at(Model(basis, *as_readout(*correction)), halfway)])
     coef, intercept = as_readout(*solution)
     return Interpolant(Model(basis, coef, origin + intercept), jnp.abs(errors).max(axis=0), rank)
+
+
+def outputs_at(model: Model, x: Inputs) -> Array:
+    """An interpolant's outputs, part by part: joining the features would take twice as long."""
+    parts: Any = parts_of(model.basis)
+    pairs = zip(parts, jnp.split(model.coef, [len(parts[0].locations)]), strict=False)
+    return sum((matmul(evaluate(part, x), coef) for part, coef in pairs), model.intercept[None])
 
 
 def solve_subsets(

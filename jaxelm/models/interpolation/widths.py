@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.core.data import Rows
+from jaxelm.core.data import Inputs, Rows
 from jaxelm.geometry.distances import squared_distances
 from jaxelm.geometry.kernels import profile
 from jaxelm.geometry.scaling import Scaler, draw_rows, running_weights
-from jaxelm.model import as_function
 from jaxelm.models.interpolation.cells import largest
-from jaxelm.models.interpolation.system import Spline, solve_subsets
+from jaxelm.models.interpolation.system import Spline, outputs_at, solve_subsets
 from jaxelm.runtime.chunks import chunk_rows, map_chunks
 from jaxelm.runtime.stages import compiled, staged, when
 
@@ -74,7 +73,7 @@ def _better_spreads(rows: Rows, scaler: Scaler, spline: Spline, widest: Array) -
         width, probes, sites = _probe(rows, scaler, spline, spreads)
         trial = replace(spline, width=width, degree=max(degree, 0))
         fits = solve_subsets(rows, scaler, trial, sites, sites != probes[:, None])
-        found = jax.vmap(lambda fit, z: as_function(fit)(z))(fits.model, scaler(rows.x)[probes])
+        found = jax.vmap(outputs_at)(fits.model, Inputs(scaler(rows.x)[probes, None]))[:, 0]
         # Squared errors would leave the choice to the one or two most outlying probes.
         return jnp.abs((found - rows.targets[probes]) / rows.target_moments()[1][None]).sum()
 

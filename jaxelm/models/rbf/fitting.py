@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from jaxelm.core import checks
 from jaxelm.core.data import Data, as_data, as_groups, count_groups
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.trees import all_finite, float_type, nan_unless
+from jaxelm.core.trees import all_finite, all_non_negative, float_type, nan_unless
 from jaxelm.core.typing import Numbers, Table
 from jaxelm.geometry.kernels import Kernel, apply_kernel, check_kernel
 from jaxelm.linalg.step3_solve.solution import Penalty
@@ -30,7 +30,7 @@ from jaxelm.models.rbf.stacking import blend
 from jaxelm.models.rbf.subnetwork import Subnetwork
 from jaxelm.readout.fitting import fit_readout
 from jaxelm.readout.held_out import deal_folds
-from jaxelm.readout.least_squares import check_memory, check_penalty, valid_penalty
+from jaxelm.readout.least_squares import check_memory, check_penalty
 from jaxelm.runtime.loops import Progress, progress_bar
 from jaxelm.runtime.padding import padded_count
 from jaxelm.runtime.stages import compiled, staged
@@ -231,9 +231,8 @@ def _checked(
     layout: Layout,
 ) -> tuple[Model, TrainInfo]:
     """The result with its status, and with NaN if a traced argument was bad."""
-    valid = data.rows(info.loss.dtype).valid & valid_penalty(Penalty(alpha)) & _fades(layout.kernel)
-    # The root of a negative learning rate is NaN.
-    valid &= all_finite(jax.tree.map(jnp.sqrt, optimizer))
+    valid = data.rows(info.loss.dtype).valid & _fades(layout.kernel)
+    valid &= all_non_negative((alpha, optimizer))
     status = combine(first_failure((valid, Status.BAD_INPUT)), combine(info.status, solve_status))
     status = combine(status, first_failure((all_finite(model), Status.NOT_FINITE)))
     model, loss, losses = nan_unless(valid, (model, info.loss, info.losses))

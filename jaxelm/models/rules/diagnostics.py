@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxelm.linalg.products import matmul, nonzero, safe_sqrt, sum_of_squares
+from jaxelm.linalg.products import inverse_factor, matmul, nonzero, safe_sqrt, sum_of_squares
 from jaxelm.models.rules.objective import (
     free_columns,
     grouped_variance,
-    inverse_factor,
     penalties,
 )
 from jaxelm.models.rules.problem import Problem

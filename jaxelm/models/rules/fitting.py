@@ -15,10 +15,9 @@ from jaxelm.basis.radial_units import Radial
 from jaxelm.core import checks
 from jaxelm.core.data import as_data, as_groups
 from jaxelm.core.status import Status, combine, first_failure
-from jaxelm.core.trees import all_finite, cast, float_type, nan_unless, record
+from jaxelm.core.trees import all_finite, all_non_negative, cast, float_type, nan_unless, record
 from jaxelm.core.typing import Table
 from jaxelm.geometry.scaling import Scaler
-from jaxelm.linalg.step3_solve.solution import Penalty
 from jaxelm.model import Model
 from jaxelm.models.rules.curves import MOST_CURVES, as_basis
 from jaxelm.models.rules.diagnostics import (
@@ -33,7 +32,7 @@ from jaxelm.models.rules.search import most_moves, search
 from jaxelm.models.rules.settling import settle
 from jaxelm.models.rules.survey import Survey, survey
 from jaxelm.readout.fitting import fit
-from jaxelm.readout.least_squares import check_penalty, valid_penalty
+from jaxelm.readout.least_squares import check_penalty
 from jaxelm.runtime.loops import Progress, progress_bar
 from jaxelm.runtime.padding import pad_rows
 from jaxelm.runtime.stages import compiled, constant, staged, when_traced
@@ -268,7 +267,7 @@ def _in_callers_units(
     basis, coef = concat(*parts[: 2 + curves]), jnp.concatenate(coefs[: 2 + curves])
     model = Model(basis, coef, intercept, scale, data.classes)
 
-    valid = data.rows(dtype).valid & valid_penalty(Penalty(alpha))
+    valid = data.rows(dtype).valid & all_non_negative(alpha)
     status = first_failure((valid, Status.BAD_INPUT), (all_finite(model), Status.NOT_FINITE))
     if alpha is None:
         alpha = PRIOR * (0.5 if problem.classify else found.noise.reshape(shape) ** 2)

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from jaxelm.linalg.products import epsilon, matmul, nonzero, sum_of_squares, thin_matmul
+from jaxelm.linalg.products import matmul, nonzero, sum_of_squares, thin_matmul
 from jaxelm.models.rules.problem import FAR, IGNORED, Fit, Problem
 
 # On an input that it uses, a bump is at most ten standard deviations wide.
@@ -176,15 +175,6 @@ def dispersion(problem: Problem, score: Array, curvature: Array, columns: Array)
     return (
         grouped_variance(problem, score, columns) / nonzero(size) * seen / nonzero(assumed)
     ).clip(1)
-
-
-def inverse_factor(gram: Array, free: Array) -> Array:
-    """`W` such that `Wᵀ W` inverts the `free` part of a Gram matrix, whatever its rank."""
-    scale = free * lax.rsqrt(nonzero(jnp.diag(gram)))
-    shift = jnp.where(free, 16 * epsilon(gram) * len(gram) ** 0.5, 1)
-    balanced = gram * jnp.outer(scale, scale) + jnp.diag(shift)
-    factor = lax.linalg.cholesky(balanced, symmetrize_input=False)
-    return solve_triangular(factor, jnp.diag(scale), lower=True)
 
 
 def _beyond(excess: Array) -> Array:

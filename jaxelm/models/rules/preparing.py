@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxelm.basis.affine import Linear
 from jaxelm.basis.curves import STEPS
 from jaxelm.core.data import Data, Inputs
-from jaxelm.core.hashing import hashed
 from jaxelm.core.trees import cast, float_type
+from jaxelm.geometry.repeats import first_equal
 from jaxelm.geometry.scaling import Scaler, fit_scaler
 from jaxelm.model import Model
 from jaxelm.models.rules.candidates import Grid, make_grid
@@ -110,10 +110,5 @@ def _number_copies(z: Array, targets: Array) -> Array:
 
     If rows with equal inputs can differ in their targets, equal rows are chance, and not copies.
     """
-    bits = z.astype(jnp.float32).view(jnp.uint32)
-    hashes = hashed(bits + np.arange(len(z), dtype=np.uint32)[:, None]).sum(axis=0)
-    order, own = hashes.argsort(), np.arange(len(hashes))
-    original = order[hashes[order].searchsorted(hashes)]
-    # A few rows of a large table share a hash by chance.
-    differ = (targets[:, original] != targets).any(axis=0)
-    return jnp.where(differ | (differ.sum() > 2 + len(own) // 5000), own, original)
+    original = first_equal(z.T)
+    return jnp.where((targets[:, original] != targets).any(), np.arange(len(original)), original)

@@ -169,7 +169,7 @@ def _acting_together(problem: Problem, fit: Fit, strengths: Array) -> Array:
     """The two inputs that narrow the strongest bump most, or its only one twice."""
     center, log_width = (part[strengths.argmax()] for part in fit[1:3])
     gaps = (problem.inputs - center[:, None]) * jnp.exp(-log_width)[:, None]
-    pair = jnp.resize(problem.mean(jnp.exp(-(gaps**2) / 2)).argsort(), 2)
+    pair = jnp.resize(problem.mean(jnp.exp(-(gaps**2) / 2)).argsort(), (2,))
     return jnp.where(log_width[pair] < IGNORED, pair, pair[0]).sort().astype(np.int32)
 
 

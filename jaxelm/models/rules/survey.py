@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.basis.curves import BENDS, STEPS
-from jaxelm.linalg.products import matmul, nonzero, sum_of_squares
+from jaxelm.linalg.products import inverse_factor, matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.curves import rule_columns
 from jaxelm.models.rules.objective import (
     MOST_SHARE,
@@ -23,7 +23,6 @@ from jaxelm.models.rules.objective import (
     estimate_noise,
     evaluate,
     free_columns,
-    inverse_factor,
     penalties,
 )
 from jaxelm.models.rules.problem import Fit, Problem
