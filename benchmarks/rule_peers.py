@@ -1,32 +1,13 @@
-"""Test errors and sizes of other readable models, for `benchmarks.rules`.
-
-This imports no JAX, since imodels needs an environment with six and scikit-learn below 1.8.
-"""
-
-import argparse
-import json
-import warnings
-from pathlib import Path
+"""Test errors of other readable models, for `benchmarks.rules`."""
 
 import numpy as np
+from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeCV
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, SplineTransformer, StandardScaler
-
-from benchmarks import tables
-
-RESULTS = Path("out/rule_peers.json")
-NAMES = tables.REGRESSION + tables.CLASSIFICATION
-ROWS = 5000
-
-
-def split(name):
-    """`(x, y, x_test, y_test, classes)` in numbers, from at most `ROWS` rows."""
-    x, y, classes = tables.load(name)
-    return *tables.split(x, y, max_rows=ROWS), classes
 
 
 def error(y, answers, classes):
@@ -81,39 +62,7 @@ def held_out_score(model, x, y):
     return np.log(chances.clip(1e-15)).mean()
 
 
-def rulefit(table):
-    """The error, and how many slopes, weights and thresholds it has. Two classes at most."""
-    from imodels import RuleFitClassifier, RuleFitRegressor
-
-    if (classes := table[-1]) not in (None, 2):
-        return None
-    model = (RuleFitClassifier if classes else RuleFitRegressor)(random_state=0)
-    found = score(model, table)
-    return found, int(np.count_nonzero(model.coef) + sum(len(r.agg_dict) for r in model.rules_))
-
-
 def boosting(table):
-    """The error, and how many entries its tables have."""
-    from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
-
+    """An explainable boosting machine, with its default pairs of inputs and one bag."""
     kind = ExplainableBoostingClassifier if table[-1] else ExplainableBoostingRegressor
-    model = kind(outer_bags=1, n_jobs=1, random_state=0)
-    found = score(model, table)
-    return found, int(sum(np.count_nonzero(scores) for scores in model.term_scores_))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=NAMES)
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    RESULTS.parent.mkdir(exist_ok=True)
-    warnings.simplefilter("ignore")
-    for name in parser.parse_args().names:
-        if name not in results:
-            results[name] = {"RuleFit": rulefit(split(name)), "EBM": boosting(split(name))}
-            RESULTS.write_text(json.dumps(results))
-        print(name, results[name], flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    return score(kind(outer_bags=1, n_jobs=1, random_state=0), table)

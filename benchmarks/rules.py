@@ -1,10 +1,6 @@
-"""How often `fit_rule` tells the truth on planted tables, how it predicts real ones, and its time.
-
-Run `python -m benchmarks.rule_peers` first, to have RuleFit and EBM among the real tables.
-"""
+"""How often `fit_rule` tells the truth on planted tables, and how it does on real ones."""
 
 import argparse
-import json
 import time
 
 import jax
@@ -92,10 +88,9 @@ def real(names, rows, all_units):
 
     One key is enough: `tests/test_rules.py` shows that another gives the same model, bit for bit.
     """
-    peers = json.loads(rule_peers.RESULTS.read_text()) if rule_peers.RESULTS.exists() else {}
-    models = "linear", "`fit_rule`", "`all_units=True`", "RuleFit", "EBM"
+    models = "linear", "`fit_rule`", "`all_units=True`", "EBM"
     print_row("table", "splines", *models, "curves, exceptions", "slopes that flip", "flagged")
-    print_row(*["---"] * 10)
+    print_row(*["---"] * 9)
     for name in names:
         x, y, x_test, y_test, classes = table = split(name, rows)
         first = np.arange(len(y)) % 2 == 0
@@ -111,8 +106,7 @@ def real(names, rows, all_units):
             table = np.float64(numbers[0]), y, np.float64(numbers[1]), y_test, classes
         splines = rule_peers.splines(table)
         errors = [rule_peers.linear(table), *ours] + [np.nan] * (not all_units)
-        known = peers.get(name, {}) if rows == rule_peers.ROWS else {}
-        errors += [(known.get(peer) or [np.nan])[0] for peer in models[3:]]
+        errors.append(rule_peers.boosting(table))
         found = [jax.device_get(je.exceptions(model, x, info=info)) for model, info in fits[:3]]
         # A half may lack a level of a category, so the slopes are matched by name.
         scores = [
@@ -129,10 +123,11 @@ def real(names, rows, all_units):
             f"{((scores > 3).any(axis=0) & (scores < -3).any(axis=0)).sum()} of {scores[0].size}",
             str(sum(not info.ok for _, info in fits)),
         )
+        jax.clear_caches()  # Each table has programs of its own, which would use up memory maps.
 
 
 def split(name, rows):
-    """As `rule_peers.split`, but a table with text, dates or gaps stays a frame."""
+    """`(x, y, x_test, y_test, classes)`. A table with text, dates or gaps stays a frame."""
     x, y, classes = (tables.read if name in tables.MIXED else tables.load)(name)
     return *tables.split(x, y, max_rows=rows), classes
 
@@ -167,7 +162,7 @@ def main():
     parser.add_argument("--shapes", type=int, help="plants only the first so many shapes")
     names = tables.NUMERIC + tables.MIXED
     parser.add_argument("--tables", nargs="+", choices=names, default=names)
-    parser.add_argument("--rows", type=int, default=rule_peers.ROWS, help="of each real table")
+    parser.add_argument("--rows", type=int, default=5000, help="of each real table")
     parser.add_argument("--all-units", action="store_true", help="adds that fit of each real table")
     options = parser.parse_args()
     for name in options.only:

@@ -41,9 +41,10 @@ _LEAST_GAIN, _LEAST_SIZE = 5e-4, 0.06
 # At least this share of such a bump's sum of squares must be its own, which the curve could not
 # make up for. Planted bumps on curves have more, and those that a fast sine provokes have less.
 _LEAST_OWN = 0.05
-# The rows above half a bump's height must get this share of its effect, as they do for planted
-# bumps. Otherwise it is a ramp from a thin tail of the rows.
-_LEAST_CORE = 0.2
+# The rows above half a bump's height must get this share of its effect, divided by the number of
+# its inputs. That is about half of what evenly spread rows get, and planted bumps have more. With
+# less, it is a ramp from a thin tail of the rows.
+_LEAST_CORE = 0.4
 # Newton's step overshoots where a classifier is sure, so it moves no logit further than this.
 _LONGEST_STEP = 3.0
 
@@ -155,7 +156,7 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     reach, share, core, effect = problem.mean(
         jnp.stack([bumps**0.25, bumps > 0.5, bumps * (bumps > 0.5), bumps])
     )
-    reach = jnp.where((share > MOST_SHARE) | (core < _LEAST_CORE * effect), 1, reach)
+    reach = jnp.where((share > MOST_SHARE) | (core * sizes < _LEAST_CORE * effect), 1, reach)
     reach *= ~problem.all_units
     return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, reach, tuned, whiteners)
 
