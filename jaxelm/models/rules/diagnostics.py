@@ -20,11 +20,14 @@ MOST_INPUTS = 12
 # A coefficient is undetermined if the rows account for less than this share of its variance. It is
 # a round figure.
 _LEAST_DETERMINED = 0.1
+# A bump on more inputs than this is taken for a piece of some wider interaction, as those on the
+# prices of diamonds were. If it is a true exception, the slopes' errors are only too large.
+_PLAIN_INPUTS = 3
 
 
 @compiled(cold=True)
 def standard_errors(
-    problem: Problem, plain: Survey, at: Survey, levels: Array, interaction: Array
+    problem: Problem, plain: Survey, at: Survey, levels: Array, cleared: Array
 ) -> tuple[Array, Array]:
     """Those of the slopes, `(outputs, inputs)`, and of the heights, `(outputs, units)`.
 
@@ -32,7 +35,7 @@ def standard_errors(
     where a few rows or groups decide a coefficient, since they then leave no residual. The model's
     own `grouped_variance` has no such gap. The doubt that the penalty hides is added. The slopes of
     a category's `levels` mean something only against each other, so their common shift is no such
-    doubt. `plain` is where the search began, and `interaction` what it left.
+    doubt. `plain` is where the search began, and `cleared` says whether it met wide bumps.
 
     Each output is treated as if it alone had placed the bumps, which errs on the safe side.
     """
@@ -67,10 +70,10 @@ def standard_errors(
 
     by_output = (part[:, None] for part in at.errors[1:])
     found = lax.map(of_output, (*by_output, penalties(problem, fit, at.noise), fit.readout))
-    # If the model does not describe the table, other rows may give other curves and bumps. The 95%
+    # If the model only approximates the table, other rows may give other curves and bumps. The 95%
     # interval of a slope then reaches at least as far as these have moved it.
-    incomplete = (interaction[0] >= 0) | fit.active.all()
-    shift = incomplete * _shift_of_slopes(problem, plain, at)
+    approximate = cleared | fit.active.all() | (fit.used.sum(axis=1) > _PLAIN_INPUTS).any()
+    shift = approximate * _shift_of_slopes(problem, plain, at)
     return jnp.hypot(found[:, :inputs], shift / 2), found[:, inputs:]
 
 

@@ -57,9 +57,9 @@ class RuleInfo(TrainInfo):
     """A `TrainInfo`, with standard errors in the caller's units, and what the fit explains.
 
     The errors allow for uneven noise, leverage, dependence within `groups`, and doubt about
-    centres and widths. Where structure is left or the units ran out, a slope's error also covers
-    how far the curves and the exceptions have moved it. With more than two classes the errors are
-    approximate. Without an optimiser, `losses` repeats `loss`.
+    centres and widths. Where the model only approximates the table, as when structure is left, a
+    slope's error also covers how far the curves and the exceptions have moved it. With more than
+    two classes the errors are approximate. Without an optimiser, `losses` repeats `loss`.
 
     Attributes:
         slope_error: in the form of `rule(model)[0]`. It is infinite if the rows do not determine
@@ -102,8 +102,9 @@ def fit_rule(
     The model is `x @ slope + offset + Σ curve(one input) + Σ height · bump(x)`. A stepwise search
     keeps the curves and the Gaussian bumps that noise cannot explain. A curve has no linear trend,
     so a slope is an average slope. A bump holds at most a fifth of the rows, and uses only the
-    inputs that it needs. Errors beyond four standard deviations count linearly, and several outputs
-    have an equal say. Derivatives are those of the minimum, with the same curves and exceptions.
+    inputs that it needs. A wider interaction is left unfitted, and `info.interaction` names it.
+    Errors beyond four standard deviations count linearly, and several outputs have an equal say.
+    Derivatives are those of the minimum, with the same curves and exceptions.
 
     Args:
         key: a JAX random key, as for the other fits. The search is not random, and ignores it.
@@ -219,18 +220,18 @@ def _fit_rule(
     start = survey(held, first, np.False_)
     if all_units:
         # Any bump is welcome, with any input that helps a little. In the end it gets them all.
-        found, interaction = search(
+        found, cleared, interaction = search(
             replace(held, bump_price=_WELCOME, input_price=np.float32(4)), grid, start, tick
         )
         released = found.fit._replace(log_widths=found.fit.log_widths.clip(max=_RELEASED))
         found = settle(replace(held, input_price=_WELCOME), found, released, np.True_)
     else:
-        found, interaction = search(held, grid, start, tick)
-    of_slopes, of_heights = standard_errors(held, start, found, request.levels, interaction)
+        found, cleared, interaction = search(held, grid, start, tick)
+    of_slopes, of_heights = standard_errors(held, start, found, request.levels, cleared)
     if request.frozen:
         # Staged slopes are the plain fit's, and so are their errors.
         joint = replace(held, staged=np.False_)
-        of_slopes = standard_errors(joint, start, start, request.levels, interaction)[0]
+        of_slopes = standard_errors(joint, start, start, request.levels, cleared)[0]
     best = when_traced(lambda: with_derivative(problem, found), found.fit)
     reading = of_slopes, of_heights, interaction
     return _in_callers_units(request, problem, scaler, found, best, *reading, curves, steps)

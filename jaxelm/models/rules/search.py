@@ -37,12 +37,13 @@ from jaxelm.runtime.stages import compiled, repeat, when
 _FINER = np.arange(BENDS + STEPS) < BENDS - 2
 # The search tries to drop this many of the weakest bumps, one at a time.
 _DROPS = 2
-
-
 # A bump is *wide* if its `reach` is above this. That of 800 planted bumps was at most 0.45, and
 # that of the first bumps on a smooth interaction is mostly more. Where such bumps were found,
 # others tile the same interaction from just under that limit, so the second holds from then on.
 _MOST_REACH, _MOST_REACH_AFTER_CLEARING = 0.45, 0.3
+# Residuals under this share of the targets' deviation are no finding: a curve misses a noise-free
+# target by as much. It is a round figure.
+_LEAST_LEFT = 0.01
 # The attempt that adds a bump. The one before it only clears and refits, and always stands.
 _REFIT, _ADD = -1, 0
 
@@ -80,8 +81,10 @@ def most_moves(units: int) -> int:
     return 24 + 5 * units
 
 
-def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> tuple[Survey, Array]:
-    """The best fit, and the `interaction` that it leaves. A plain call calls `tick` as it goes."""
+def search(
+    problem: Problem, grid: Grid, first: Survey, tick: Progress
+) -> tuple[Survey, Array, Array]:
+    """The `best`, `cleared` and `interaction` of the last state. A plain call calls `tick`."""
     units = len(first.bumps)
     left, tick = most_moves(units), tick or (lambda count: None)
 
@@ -95,7 +98,7 @@ def search(problem: Problem, grid: Grid, first: Survey, tick: Progress) -> tuple
     state = _Search(first, first, attempt, np.False_, moves, np.False_, none, np.True_)
     state = repeat(move, state, lambda now: now.going, left)
     tick(left)
-    return state.best, state.interaction
+    return state.best, state.cleared, state.interaction
 
 
 @compiled(cold=True)
@@ -142,13 +145,12 @@ def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
     pays = _gain(problem, state.best, trial) > trial.cost - state.best.cost + 1
     refused = pays & state.cleared & state.wide(trial).any()
     better = (state.attempt == _REFIT) | (pays & ~refused)
-    best, attempt = (
-        pick(better, trial, state.best),
-        jnp.where(better, _ADD, state.attempt + state.follow_up),
-    )
+    best = pick(better, trial, state.best)
+    attempt = jnp.where(better, _ADD, state.attempt + state.follow_up)
     going = (attempt <= best.fit.variances.any(axis=1).sum() + _DROPS) & (state.moves_left > 1)
     clearing = state.wide(best).any() & (state.cleared | (attempt > _ADD) | ~going)
     follow_up = ~(better | state.follow_up | clearing)
+    pair = _acting_together(problem, trial.fit, trial.wald * state.wide(trial))
     return _Search(
         best,
         pick(follow_up, trial, best),
@@ -157,8 +159,8 @@ def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
         state.moves_left - 1,
         state.cleared | clearing,
         jnp.where(
-            refused,
-            _acting_together(problem, trial.fit, trial.wald * state.wide(trial)),
+            refused & (best.noise > _LEAST_LEFT).any(),
+            pair,
             jnp.where(better, -1, state.interaction),
         ),
         going | clearing,

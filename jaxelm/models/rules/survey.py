@@ -32,7 +32,7 @@ from jaxelm.runtime.stages import compiled
 _TERMS: Any = np.eye(1 + STEPS, dtype=np.float32).repeat([BENDS] + STEPS * [1], axis=0)
 # The variances that are tried, in those of the targets. Neighbours differ by a factor of 2.3.
 _VARIANCES = np.geomspace(1e-12, 300, 41, dtype=np.float32)
-# Tuning ends after so many rounds, in case terms go on and off in turn. It is a round figure.
+# Tuning ends after so many rounds, each of which may turn one term off. It is a round figure.
 _MOST_ROUNDS = 20
 # The bends miss a kink or a noise-free curve by a little, and that is no finding. In shares of
 # their sum of squares, a step must gain the first, and a bump on that input alone must hold the
@@ -128,9 +128,9 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
         # Two terms may stand in for each other, so only the weakest is turned off at once.
         weakest = jnp.where(present > 0, margins, jnp.inf).argmin()
         stays = np.arange(present.size).reshape(present.shape) != weakest
-        best = jnp.where(
-            margins > 0, jnp.take(_VARIANCES, evidence.argmax(axis=2)), present * stays
-        )
+        # Only the first round turns terms on, or a doubtful one could go on and off for ever.
+        needed = (margins > 0) & ((present > 0) | (rounds == 0))
+        best = jnp.where(needed, jnp.take(_VARIANCES, evidence.argmax(axis=2)), present * stays)
         # The first round only proposes variances; a later one goes on if it has switched a term.
         changed = ((best > 0) != (present > 0)) | ((rounds == 0) & (best != present))
         rounds = jnp.where(changed.any() & tuning, rounds + 1, _MOST_ROUNDS)
