@@ -478,6 +478,35 @@ def test_an_exception_is_found_beside_a_stronger_interaction():
     np.testing.assert_allclose(found.center[0], [5, 3], atol=0.3)
 
 
+FLAG = np.arange(1000) % 2
+
+
+def test_a_slope_that_differs_by_a_flag_is_left():
+    found = read(np.c_[A - 5, FLAG], 0.6 * (A - 5) * FLAG + 0.5 * NOISE)[1]
+    assert found.interaction.tolist() == [0, 1] and np.isfinite(found.slope_error).all()
+    assert (np.abs(found.slope - [0.3, 0]) < 3 * found.slope_error).all()
+
+
+def test_a_bump_on_a_seventh_of_the_rows_is_an_exception():
+    found = read(TEN, A + 4 * bump(A, 5, 1.8) * bump(B, 5, 1.8) + 0.5 * NOISE)[1]
+    assert inputs_of(found) == [[0, 1]] and not found.curved.any() and found.rows[0] > 120
+
+
+def test_a_curve_of_broad_bends_alone_is_the_one_that_was_searched():
+    # In some of these draws, the search ends with the finer bends turned off.
+    for seed in range(16):
+        y = 0.2 * A**2 + np.random.default_rng(seed).normal(size=1000)
+        model, _ = read(TEN, y)
+        assert je.metrics.rmse(je.predict(model, TEN), 0.2 * A**2) < 0.2
+
+
+def test_one_edited_copy_leaves_the_others_copies():
+    x, y = np.tile(TEN[:250], (4, 1)), np.tile(A[:250] + NOISE[:250], 4)
+    y[-1] += 0.01
+    found = read(x, y)[1]
+    assert not found.active.any() and not found.curved.any()
+
+
 def test_bumps_on_one_input_are_exceptions_and_no_curve():
     found = read(TEN, A + 2 * bump(B, 3, 0.4) - 1.5 * bump(B, 7, 0.7) + 0.3 * NOISE)[1]
     assert inputs_of(found) == [[1], [1]] and not found.curved.any()

@@ -20,9 +20,6 @@ MOST_INPUTS = 12
 # A coefficient is undetermined if the rows account for less than this share of its variance. It is
 # a round figure.
 _LEAST_DETERMINED = 0.1
-# A bump on more inputs than this is taken for a piece of some wider interaction, as those on the
-# prices of diamonds were. If it is a true exception, the slopes' errors are only too large.
-_PLAIN_INPUTS = 3
 
 
 @compiled(cold=True)
@@ -35,7 +32,7 @@ def standard_errors(
     where a few rows or groups decide a coefficient, since they then leave no residual. The model's
     own `grouped_variance` has no such gap. The doubt that the penalty hides is added. The slopes of
     a category's `levels` mean something only against each other, so their common shift is no such
-    doubt. `plain` is where the search began, and `cleared` says whether it met wide bumps.
+    doubt. `plain` is where the search began, and `cleared` says on which inputs it met wide bumps.
 
     Each output is treated as if it alone had placed the bumps, which errs on the safe side.
     """
@@ -46,7 +43,10 @@ def standard_errors(
     kept = lax.top_k(-fit.log_widths, min(MOST_INPUTS, inputs))[1]
     gaps = problem.inputs[kept] - problem.inputs[kept, at.bumps.argmax(axis=1)[:, None], None]
     gaps *= jnp.take_along_axis(fit.used, kept, axis=1)[..., None]
-    shapes = lax.collapse(at.bumps[:, None] * jnp.hstack([gaps, gaps**2]), 0, 2)
+    # Without its far tail, a column on a yes/no input is zero. A tiny one would overflow.
+    shapes = lax.collapse(
+        (at.bumps * (at.bumps > 1e-6))[:, None] * jnp.hstack([gaps, gaps**2]), 0, 2
+    )
     design, after = jnp.vstack([at.design, shapes]), (0, len(shapes))
     free = jnp.pad(free_columns(problem, fit), after, constant_values=True)
     wanted = np.r_[1 : 1 + inputs, len(at.rule) + np.arange(units)]
@@ -70,9 +70,9 @@ def standard_errors(
 
     by_output = (part[:, None] for part in at.errors[1:])
     found = lax.map(of_output, (*by_output, penalties(problem, fit, at.noise), fit.readout))
-    # If the model only approximates the table, other rows may give other curves and bumps. The 95%
-    # interval of a slope then reaches at least as far as these have moved it.
-    approximate = cleared | fit.active.all() | (fit.used.sum(axis=1) > _PLAIN_INPUTS).any()
+    # Where the model only approximates the table, or curves and bumps can stand in for each other,
+    # other rows may give other ones. A slope's 95% interval then covers how far they have moved it.
+    approximate = cleared.any() | fit.active.all() | (fit.active.any() & fit.variances.any())
     shift = approximate * _shift_of_slopes(problem, plain, at)
     return jnp.hypot(found[:, :inputs], shift / 2), found[:, inputs:]
 

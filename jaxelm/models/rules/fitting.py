@@ -57,9 +57,9 @@ class RuleInfo(TrainInfo):
     """A `TrainInfo`, with standard errors in the caller's units, and what the fit explains.
 
     The errors allow for uneven noise, leverage, dependence within `groups`, and doubt about
-    centres and widths. Where the model only approximates the table, as when structure is left, a
-    slope's error also covers how far the curves and the exceptions have moved it. With more than
-    two classes the errors are approximate. Without an optimiser, `losses` repeats `loss`.
+    centres and widths. Where structure is left, the units ran out, or there are both curves and
+    exceptions, a slope's error also covers how far these have moved it. With more than two classes
+    the errors are approximate. Without an optimiser, `losses` repeats `loss`.
 
     Attributes:
         slope_error: in the form of `rule(model)[0]`. It is infinite if the rows do not determine
@@ -69,7 +69,7 @@ class RuleInfo(TrainInfo):
             exceptions explain, in proportion to their own variances. For a classifier, the
             targets are 0 or 1 for each class.
         interaction: `(2,)`, two inputs along which structure is left that is too wide for an
-            exception, as that of their product is; or −1, if none was found.
+            exception, as that of their product is; or −1, if none was found or with `all_units`.
     """
 
     slope_error: Array

@@ -109,6 +109,8 @@ def _number_copies(z: Array, targets: Array) -> Array:
     """A number for each row, which its copies share.
 
     If rows with equal inputs can differ in their targets, equal rows are chance, and not copies.
+    A few that differ are taken for stray edits.
     """
     original = first_equal(z.T)
-    return jnp.where((targets[:, original] != targets).any(), np.arange(len(original)), original)
+    differ, own = (targets[:, original] != targets).any(axis=0), np.arange(len(original))
+    return jnp.where(differ | (differ.sum() > 2 + len(own) // 5000), own, original)

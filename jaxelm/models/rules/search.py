@@ -12,9 +12,9 @@ When one fails, a *follow-up* adds a bump to that failure, and so tries a pair o
 curve's turn it takes the place of the finer bends only, which finds a bump on top of a true curve.
 Nothing is random.
 
-A smooth interaction draws wide bumps, which cancel each other and the slopes. They are let in at
-first, so that they do not hide the local ones. Once no more bumps can be added, the wide ones are
-cleared away, and the search goes on without any.
+A smooth interaction draws wide bumps (`locality.py`). They are let in at first, so that they do not
+hide the local ones. Once no more bumps can be added, the wide ones are *cleared* away, and the
+search goes on without any.
 """
 
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from jax import Array
 from jaxelm.basis.curves import BENDS, STEPS
 from jaxelm.linalg.products import matmul, nonzero
 from jaxelm.models.rules.candidates import Grid, best_bump
+from jaxelm.models.rules.locality import is_wide, main_inputs
 from jaxelm.models.rules.objective import constrain, dispersion, errors
 from jaxelm.models.rules.problem import IGNORED, Fit, Problem
 from jaxelm.models.rules.settling import pick, robust_gain, settle
@@ -33,14 +34,11 @@ from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.loops import Progress
 from jaxelm.runtime.stages import compiled, repeat, when
 
-# A curve's bends run from fine to broad. All but the last two count as its finer ones.
+# Once they are made orthogonal, a curve's bends run from fine to broad. All but the last two count
+# as its finer ones.
 _FINER = np.arange(BENDS + STEPS) < BENDS - 2
 # The search tries to drop this many of the weakest bumps, one at a time.
 _DROPS = 2
-# A bump is *wide* if its `reach` is above this. That of 800 planted bumps was at most 0.45, and
-# that of the first bumps on a smooth interaction is mostly more. Where such bumps were found,
-# others tile the same interaction from just under that limit, so the second holds from then on.
-_MOST_REACH, _MOST_REACH_AFTER_CLEARING = 0.45, 0.3
 # Residuals under this share of the targets' deviation are no finding: a curve misses a noise-free
 # target by as much. It is a round figure.
 _LEAST_LEFT = 0.01
@@ -57,7 +55,7 @@ class _Search(NamedTuple):
         attempt: the next move. After `_ADD` come the curves' turns, and then the drops.
         follow_up: whether it is that attempt's follow-up.
         moves_left: when they have run out, the search only clears wide bumps away.
-        cleared: whether wide bumps have been cleared away, after which none is let in.
+        cleared: `(inputs,)`, which belonged to a bump that was cleared.
         interaction: two inputs of a wide bump that would improve `best`, or −1.
         going: whether there is a next move.
     """
@@ -73,7 +71,7 @@ class _Search(NamedTuple):
 
     def wide(self, at: Survey) -> Array:
         """`(units,)`, which bumps reach too far to be exceptions."""
-        return at.reach > jnp.where(self.cleared, _MOST_REACH_AFTER_CLEARING, _MOST_REACH)
+        return is_wide(at.fit, at.reach, self.cleared)
 
 
 def most_moves(units: int) -> int:
@@ -84,7 +82,12 @@ def most_moves(units: int) -> int:
 def search(
     problem: Problem, grid: Grid, first: Survey, tick: Progress
 ) -> tuple[Survey, Array, Array]:
-    """The `best`, `cleared` and `interaction` of the last state. A plain call calls `tick`."""
+    """Makes moves until none of them pays. A plain call tells `tick` of them.
+
+    Returns:
+        The best fit; on which inputs wide bumps were cleared; and two inputs along which a wide
+        bump would still improve the fit, or −1.
+    """
     units = len(first.bumps)
     left, tick = most_moves(units), tick or (lambda count: None)
 
@@ -95,7 +98,9 @@ def search(
         return _judge(problem, state, settle(problem, state.start, *_propose(problem, grid, state)))
 
     attempt, moves, none = np.int32(_REFIT), np.int32(left - units), np.full(2, -1, np.int32)
-    state = _Search(first, first, attempt, np.False_, moves, np.False_, none, np.True_)
+    state = _Search(
+        first, first, attempt, np.False_, moves, np.zeros(len(problem.binary), bool), none, np.True_
+    )
     state = repeat(move, state, lambda now: now.going, left)
     tick(left)
     return state.best, state.cleared, state.interaction
@@ -114,9 +119,8 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     makes_room = fit.active.all() & (attempt > _ADD) & (rank < 0)
     weakest = jnp.where(fit.active, at.wald, jnp.inf).argsort()
     unit = jnp.where(dropping | makes_room, weakest[rank.clip(0)], fit.active.argmin())
-    leaving = jnp.where(
-        refitting, state.wide(at), (dropping | makes_room) & (np.arange(len(weakest)) == unit)
-    )
+    chosen = (dropping | makes_room) & (np.arange(len(weakest)) == unit)
+    leaving = jnp.where(refitting, state.wide(at), chosen)
     adding = state.going & ~refitting & ~dropping & (makes_room | ~fit.active[unit])
     possible = adding | (state.going & (refitting | (dropping & fit.active[unit])))
 
@@ -127,10 +131,10 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
     removed = matmul(at.fit.readout - fit.readout, at.design)
     removed -= problem.mean(removed)[:, None]  # The offset will make up for its mean.
     # What was removed counts as noise, so that it is not taken for outliers.
-    left = errors(problem, at.outputs - removed, jnp.sqrt(at.noise**2 + problem.mean(removed**2)))
+    rest = errors(problem, at.outputs - removed, jnp.sqrt(at.noise**2 + problem.mean(removed**2)))
     # A new bump has no height until the next survey's Newton step.
     center, log_width = when(
-        adding, lambda: best_bump(problem, grid, fit, left), 2 * [fit.centers[unit]]
+        adding, lambda: best_bump(problem, grid, fit, rest), 2 * [fit.centers[unit]]
     )
     added = fit._replace(
         centers=fit.centers.at[unit].set(center), log_widths=fit.log_widths.at[unit].set(log_width)
@@ -141,38 +145,35 @@ def _propose(problem: Problem, grid: Grid, state: _Search) -> tuple[Fit, Array]:
 @compiled(cold=True)
 def _judge(problem: Problem, state: _Search, trial: Survey) -> _Search:
     """Keeps the better of two fits, and says which move comes next."""
+    refitted, strict = state.attempt == _REFIT, state.cleared.any()
     # The margin keeps the search from going round in circles.
     pays = _gain(problem, state.best, trial) > trial.cost - state.best.cost + 1
-    refused = pays & state.cleared & state.wide(trial).any()
-    better = (state.attempt == _REFIT) | (pays & ~refused)
+    refused = pays & strict & state.wide(trial).any()
+    better = refitted | (pays & ~refused)
     best = pick(better, trial, state.best)
+
+    # A success starts the attempts afresh. A failure gets one follow-up before the next attempt.
     attempt = jnp.where(better, _ADD, state.attempt + state.follow_up)
     going = (attempt <= best.fit.variances.any(axis=1).sum() + _DROPS) & (state.moves_left > 1)
-    clearing = state.wide(best).any() & (state.cleared | (attempt > _ADD) | ~going)
+    # Wide bumps go once adding has failed, and from then on as soon as they appear.
+    clearing = state.wide(best).any() & (strict | (attempt > _ADD) | ~going)
     follow_up = ~(better | state.follow_up | clearing)
-    pair = _acting_together(problem, trial.fit, trial.wald * state.wide(trial))
+
+    # A wide bump that pays shows that structure is left, until another move improves the fit.
+    shown = pick(clearing, best, trial)
+    wide = state.wide(shown)
+    is_left = (clearing | refused) & (best.noise > _LEAST_LEFT).any()
+    earlier = jnp.where(better & ~refitted, -1, state.interaction)
     return _Search(
         best,
         pick(follow_up, trial, best),
         jnp.where(clearing, _REFIT, attempt),
         follow_up,
         state.moves_left - 1,
-        state.cleared | clearing,
-        jnp.where(
-            refused & (best.noise > _LEAST_LEFT).any(),
-            pair,
-            jnp.where(better, -1, state.interaction),
-        ),
+        state.cleared | (clearing & (shown.fit.used & wide[:, None]).any(axis=0)),
+        jnp.where(is_left, main_inputs(problem, shown.fit, (shown.wald * wide).argmax()), earlier),
         going | clearing,
     )
-
-
-def _acting_together(problem: Problem, fit: Fit, strengths: Array) -> Array:
-    """The two inputs that narrow the strongest bump most, or its only one twice."""
-    center, log_width = (part[strengths.argmax()] for part in fit[1:3])
-    gaps = (problem.inputs - center[:, None]) * jnp.exp(-log_width)[:, None]
-    pair = jnp.resize(problem.mean(jnp.exp(-(gaps**2) / 2)).argsort(), (2,))
-    return jnp.where(log_width[pair] < IGNORED, pair, pair[0]).sort().astype(np.int32)
 
 
 def _gain(problem: Problem, best: Survey, trial: Survey) -> Array:

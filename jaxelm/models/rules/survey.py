@@ -14,8 +14,8 @@ from jax import Array, lax
 from jaxelm.basis.curves import BENDS, STEPS
 from jaxelm.linalg.products import inverse_factor, matmul, nonzero, sum_of_squares
 from jaxelm.models.rules.curves import rule_columns
+from jaxelm.models.rules.locality import reach
 from jaxelm.models.rules.objective import (
-    MOST_SHARE,
     Errors,
     constrain,
     dispersion,
@@ -41,10 +41,6 @@ _LEAST_GAIN, _LEAST_SIZE = 5e-4, 0.06
 # At least this share of such a bump's sum of squares must be its own, which the curve could not
 # make up for. Planted bumps on curves have more, and those that a fast sine provokes have less.
 _LEAST_OWN = 0.05
-# The rows above half a bump's height must get this share of its effect, divided by the number of
-# its inputs. That is about half of what evenly spread rows get, and planted bumps have more. With
-# less, it is a ramp from a thin tail of the rows.
-_LEAST_CORE = 0.4
 # Newton's step overshoots where a classifier is sure, so it moves no logit further than this.
 _LONGEST_STEP = 3.0
 
@@ -61,8 +57,7 @@ class Survey(NamedTuple):
         errors: at that noise.
         cost: what the fit must pay for its curves and bumps, in deviance.
         wald: `(units,)`, the deviance that dropping each bump would cost, by Wald's test.
-        reach: `(units,)`, each bump's mean over the rows if it were twice as wide. It is 1 for a
-            bump that holds too many rows or is a ramp, and 0 with `all_units`.
+        reach: `(units,)`, as in `locality.py`.
         tuned: the fit with the variances that the evidence supports, after a Newton step.
         whiteners: for each output, the `inverse_factor` of half the Hessian in `tuned`'s readout.
     """
@@ -153,12 +148,8 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     beside = matmul(lies_along, bent)
     slight = (held < _LEAST_SIZE * beside) | ((beside > 0) & (wald < _LEAST_OWN * held))
     cost = jnp.where(slight.any() & ~problem.all_units, jnp.inf, cost)
-    reach, share, core, effect = problem.mean(
-        jnp.stack([bumps**0.25, bumps > 0.5, bumps * (bumps > 0.5), bumps])
-    )
-    reach = jnp.where((share > MOST_SHARE) | (core * sizes < _LEAST_CORE * effect), 1, reach)
-    reach *= ~problem.all_units
-    return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, reach, tuned, whiteners)
+    reaches = reach(problem, fit, bumps) * ~problem.all_units
+    return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, reaches, tuned, whiteners)
 
 
 def _newton(

@@ -1,0 +1,59 @@
+"""Telling a local bump from a *wide* one, which is a piece of a smooth interaction.
+
+Holding few rows does not make a bump local. Centred in a thin tail, or kept to a small group by a
+yes/no input, it can be a ramp across all the rows that it touches, and cancel the slopes.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxelm.linalg.products import sum_of_squares
+from jaxelm.models.rules.objective import MOST_SHARE, responses
+from jaxelm.models.rules.problem import IGNORED, Fit, Problem
+
+# A bump is wide if its `reach` is above the first limit. That of 800 planted bumps was at most
+# 0.45, and that of the first bump on a smooth interaction is mostly more. Further bumps would tile
+# the interaction from just under that limit, so the second holds on the inputs of a wide bump.
+_MOST_REACH, _MOST_SUSPECT_REACH = 0.45, 0.3
+# The rows above half a bump's height must get this share of its effect, divided by the number of
+# its inputs. That is about half of what evenly spread rows get, and planted bumps have more.
+_LEAST_CORE = 0.4
+# A bump with rows on all sides has less than this share of its variance in straight lines. Those
+# that began to tile an interaction had a quarter or more.
+_MOST_TREND = 0.2
+
+
+def reach(problem: Problem, fit: Fit, bumps: Array) -> Array:
+    """Each bump's mean over the rows if it were twice as wide, apart from its yes/no inputs.
+
+    It is 1 for a ramp, or a bump on too many rows. It stays within the first limit for a bump that
+    is no ramp at all, unless that presses against the limit on its share of the rows.
+    """
+    graded = fit.used & ~problem.binary[None]
+    log_widths = jnp.where(graded, fit.log_widths, IGNORED)
+    values = jnp.where(
+        graded.any(axis=1)[:, None], responses(problem, fit.centers, log_widths), bumps
+    )
+    found, share, core, effect = problem.mean(
+        jnp.stack([values**0.25, values > 0.5, values * (values > 0.5), values])
+    )
+    trend = sum_of_squares(problem.inner(values, problem.inputs) / problem.count, axis=1)
+    enclosed = trend < _MOST_TREND * (problem.mean(values**2) - effect**2)
+    found = jnp.where(enclosed & (share < 0.95 * MOST_SHARE), found.clip(max=_MOST_REACH), found)
+    ramp = core * fit.used.sum(axis=1) < _LEAST_CORE * effect
+    return jnp.where(ramp | (problem.mean(bumps > 0.5) > MOST_SHARE), 1, found)
+
+
+def is_wide(fit: Fit, reaches: Array, suspect: Array) -> Array:
+    """Which bumps are wide, given the `suspect` inputs, on which wide ones have been found."""
+    shares_one = (fit.used & suspect[None]).any(axis=1)
+    return reaches > jnp.where(shares_one, _MOST_SUSPECT_REACH, _MOST_REACH)
+
+
+def main_inputs(problem: Problem, fit: Fit, unit: Array) -> Array:
+    """The two inputs that narrow a bump most. If it has only one, that is named twice."""
+    center, log_width = fit.centers[unit], fit.log_widths[unit]
+    gaps = (problem.inputs - center[:, None]) * jnp.exp(-log_width)[:, None]
+    pair = jnp.resize(problem.mean(jnp.exp(-(gaps**2) / 2)).argsort(), (2,))
+    return jnp.where(log_width[pair] < IGNORED, pair, pair[0]).sort().astype(np.int32)
