@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxelm.linalg.products import sum_of_squares
 from jaxelm.models.rules.objective import MOST_SHARE, responses
 from jaxelm.models.rules.problem import IGNORED, Fit, Problem
 
@@ -19,16 +18,18 @@ _MOST_REACH, _MOST_SUSPECT_REACH = 0.45, 0.3
 # The rows above half a bump's height must get this share of its effect, divided by the number of
 # its inputs. That is about half of what evenly spread rows get, and planted bumps have more.
 _LEAST_CORE = 0.4
-# A bump with rows on all sides has less than this share of its variance in straight lines. Those
-# that began to tile an interaction had a quarter or more.
-_MOST_TREND = 0.2
+# A bump stands clear if the rule and the other bumps can make up for less than this share of its
+# sum of squares. A planted one on a seventh of the rows does. Those that began to tile an
+# interaction did not, nor did one that cancelled two curves of house prices.
+_MOST_SHARED = 0.55
 
 
-def reach(problem: Problem, fit: Fit, bumps: Array) -> Array:
+def reach(problem: Problem, fit: Fit, bumps: Array, own_share: Array) -> Array:
     """Each bump's mean over the rows if it were twice as wide, apart from its yes/no inputs.
 
     It is 1 for a ramp, or a bump on too many rows. It stays within the first limit for a bump that
-    is no ramp at all, unless that presses against the limit on its share of the rows.
+    stands clear, as its `own_share` of its sum of squares shows, unless that bump presses against
+    the limit on its share of the rows.
     """
     graded = fit.used & ~problem.binary[None]
     log_widths = jnp.where(graded, fit.log_widths, IGNORED)
@@ -38,9 +39,8 @@ def reach(problem: Problem, fit: Fit, bumps: Array) -> Array:
     found, share, core, effect = problem.mean(
         jnp.stack([values**0.25, values > 0.5, values * (values > 0.5), values])
     )
-    trend = sum_of_squares(problem.inner(values, problem.inputs) / problem.count, axis=1)
-    enclosed = trend < _MOST_TREND * (problem.mean(values**2) - effect**2)
-    found = jnp.where(enclosed & (share < 0.95 * MOST_SHARE), found.clip(max=_MOST_REACH), found)
+    clear = (own_share > 1 - _MOST_SHARED) & (share < 0.95 * MOST_SHARE)
+    found = jnp.where(clear, found.clip(max=_MOST_REACH), found)
     ramp = core * fit.used.sum(axis=1) < _LEAST_CORE * effect
     return jnp.where(ramp | (problem.mean(bumps > 0.5) > MOST_SHARE), 1, found)
 

@@ -145,10 +145,10 @@ def _survey(problem: Problem, fit: Fit, rule: Array, tuning: Array) -> Survey:
     cost += (problem.bump_price * fit.active + problem.input_price * sizes).sum()
     # No price buys a bump on a single input that its curve dwarfs or cancels.
     wald = (fit.heights**2 / nonzero(sum_of_squares(whiteners[..., len(rule) :], axis=1))).sum(0)
-    beside = matmul(lies_along, bent)
-    slight = (held < _LEAST_SIZE * beside) | ((beside > 0) & (wald < _LEAST_OWN * held))
+    own_share, beside = wald / nonzero(held), matmul(lies_along, bent)
+    slight = (held < _LEAST_SIZE * beside) | ((beside > 0) & (own_share < _LEAST_OWN))
     cost = jnp.where(slight.any() & ~problem.all_units, jnp.inf, cost)
-    reaches = reach(problem, fit, bumps) * ~problem.all_units
+    reaches = reach(problem, fit, bumps, own_share) * ~problem.all_units
     return Survey(fit, rule, bumps, outputs, noise, found, cost, wald, reaches, tuned, whiteners)
 
 
