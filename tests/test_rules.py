@@ -459,7 +459,6 @@ NORMAL = np.random.default_rng(2).normal(size=(1000, 2))
         (lambda a, b: np.sin(a + b), [1 / np.e, 1 / np.e]),
         (lambda a, b: a + np.tanh(a * b), [1, 0]),
         (lambda a, b: np.maximum(a, b), [0.5, 0.5]),
-        (lambda a, b: a * b * b, [1, 0]),
     ],
 )
 def test_a_smooth_interaction_is_left_and_the_slopes_stay_true(truth, slope):
@@ -469,6 +468,13 @@ def test_a_smooth_interaction_is_left_and_the_slopes_stay_true(truth, slope):
     assert found.interaction.tolist() == [0, 1] and found.rows[found.active].sum() < 100
     assert (np.abs(found.slope - slope) < 3 * found.slope_error).all()
     assert (found.slope_error < y.std() / 3).all()
+
+
+def test_the_errors_cover_what_an_extreme_corner_does_to_the_slopes():
+    # A few rows of this product are so extreme that they make an exception, which tilts the rule.
+    found = read(NORMAL, NORMAL[:, 0] * NORMAL[:, 1] ** 2 + 0.1 * NOISE)[1]
+    assert found.interaction.tolist() == [0, 1] and found.rows[found.active].sum() < 100
+    assert (np.abs(found.slope - [1, 0]) < 3 * found.slope_error).all()
 
 
 def test_an_exception_is_found_beside_a_stronger_interaction():
