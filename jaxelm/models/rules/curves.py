@@ -88,12 +88,11 @@ def as_basis(problem: Problem, fit: Fit, scaler: Scaler) -> tuple[Curves, Array]
     def on_all_inputs(values: Array) -> Array:
         return jax.ops.segment_sum(values, inputs, len(problem.binary))
 
-    weights = _rotated(rotation, fit.of_curves(fit.readout.T))
-    shape = on_all_inputs(fit.knots), on_all_inputs(sharpness * weights.any(axis=2))
+    # The search turns rotated bends off, so only a sigmoid's own coefficient shows if it is unused.
+    coef = on_all_inputs(_rotated(rotation, fit.of_curves(fit.readout.T)))
+    shape = on_all_inputs(fit.knots), on_all_inputs(sharpness) * coef.any(axis=2)
     lines = _sigmoids(problem.inputs, problem.weights, *shape)[1:]
-    return Curves(scaler, problem.bounds, *shape, *lines), lax.collapse(
-        on_all_inputs(weights), 0, 2
-    ).T
+    return Curves(scaler, problem.bounds, *shape, *lines), lax.collapse(coef, 0, 2).T
 
 
 def _rotated(rotation: Array, values: Array) -> Array:

@@ -6,11 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxelm.linalg.products import inverse_factor, matmul, nonzero, safe_sqrt, sum_of_squares
-from jaxelm.models.rules.objective import (
-    free_columns,
-    grouped_variance,
-    penalties,
-)
+from jaxelm.models.rules.objective import free_columns, grouped_variance, penalties
 from jaxelm.models.rules.problem import Problem
 from jaxelm.models.rules.survey import Survey
 from jaxelm.runtime.stages import compiled
@@ -43,10 +39,10 @@ def standard_errors(
     kept = lax.top_k(-fit.log_widths, min(MOST_INPUTS, inputs))[1]
     gaps = problem.inputs[kept] - problem.inputs[kept, at.bumps.argmax(axis=1)[:, None], None]
     gaps *= jnp.take_along_axis(fit.used, kept, axis=1)[..., None]
-    # Without its far tail, a column on a yes/no input is zero. A tiny one would overflow.
-    shapes = lax.collapse(
-        (at.bumps * (at.bumps > 1e-6))[:, None] * jnp.hstack([gaps, gaps**2]), 0, 2
-    )
+    # A bump's far tail is cut off. On a yes/no input it alone would make up a column, which would
+    # be so tiny that scaling it to length one overflows.
+    trimmed = at.bumps * (at.bumps > 1e-6)
+    shapes = lax.collapse(trimmed[:, None] * jnp.hstack([gaps, gaps**2]), 0, 2)
     design, after = jnp.vstack([at.design, shapes]), (0, len(shapes))
     free = jnp.pad(free_columns(problem, fit), after, constant_values=True)
     wanted = np.r_[1 : 1 + inputs, len(at.rule) + np.arange(units)]
@@ -70,8 +66,8 @@ def standard_errors(
 
     by_output = (part[:, None] for part in at.errors[1:])
     found = lax.map(of_output, (*by_output, penalties(problem, fit, at.noise), fit.readout))
-    # Where the model only approximates the table, or curves and bumps can stand in for each other,
-    # other rows may give other ones. A slope's 95% interval then covers how far they have moved it.
+    # Other rows may give other curves and bumps if the model only approximates the table, or if the
+    # two can stand in for each other. A slope's 95% interval then covers how far they moved it.
     approximate = cleared.any() | fit.active.all() | (fit.active.any() & fit.variances.any())
     shift = approximate * _shift_of_slopes(problem, plain, at)
     return jnp.hypot(found[:, :inputs], shift / 2), found[:, inputs:]

@@ -20,11 +20,7 @@ from jaxelm.core.typing import Table
 from jaxelm.geometry.scaling import Scaler
 from jaxelm.model import Model
 from jaxelm.models.rules.curves import MOST_CURVES, as_basis
-from jaxelm.models.rules.diagnostics import (
-    MOST_INPUTS,
-    explained_shares,
-    standard_errors,
-)
+from jaxelm.models.rules.diagnostics import MOST_INPUTS, explained_shares, standard_errors
 from jaxelm.models.rules.minimum import with_derivative
 from jaxelm.models.rules.preparing import PRIOR, Request, prepare
 from jaxelm.models.rules.problem import Fit, Problem
@@ -68,8 +64,9 @@ class RuleInfo(TrainInfo):
         shares: `(3,)`, the shares of the targets' variance that the slopes, the curves and the
             exceptions explain, in proportion to their own variances. For a classifier, the
             targets are 0 or 1 for each class.
-        interaction: `(2,)`, two inputs along which structure is left that is too wide for an
-            exception, as that of their product is; or −1, if none was found or with `all_units`.
+        interaction: `(2,)`, two inputs that act together too widely for an exception, as in a
+            product. A single such input is named twice. They are −1 if none was found, and always
+            with `all_units`.
     """
 
     slope_error: Array

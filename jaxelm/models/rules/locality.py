@@ -18,29 +18,30 @@ _MOST_REACH, _MOST_SUSPECT_REACH = 0.45, 0.3
 # The rows above half a bump's height must get this share of its effect, divided by the number of
 # its inputs. That is about half of what evenly spread rows get, and planted bumps have more.
 _LEAST_CORE = 0.4
-# A bump stands clear if the rule and the other bumps can make up for less than this share of its
-# sum of squares. A planted one on a seventh of the rows does. Those that began to tile an
-# interaction did not, nor did one that cancelled two curves of house prices.
-_MOST_SHARED = 0.55
+# A bump is *distinct* if this share of its sum of squares is its own, which the rule and the other
+# bumps cannot make up for. A planted one on a seventh of the rows is. Those that began to tile an
+# interaction were not, nor was one that cancelled two curves of house prices.
+_LEAST_DISTINCT = 0.45
 
 
 def reach(problem: Problem, fit: Fit, bumps: Array, own_share: Array) -> Array:
     """Each bump's mean over the rows if it were twice as wide, apart from its yes/no inputs.
 
-    It is 1 for a ramp, or a bump on too many rows. It stays within the first limit for a bump that
-    stands clear, as its `own_share` of its sum of squares shows, unless that bump presses against
-    the limit on its share of the rows.
+    It is 1 for a ramp, or a bump on too many rows. For a bump whose `own_share` makes it distinct,
+    it is at most `_MOST_REACH`, unless that bump presses against the limit on its share of rows.
     """
-    graded = fit.used & ~problem.binary[None]
-    log_widths = jnp.where(graded, fit.log_widths, IGNORED)
+    # A bump on yes/no inputs alone is measured as it is.
+    continuous = fit.used & ~problem.binary[None]
+    log_widths = jnp.where(continuous, fit.log_widths, IGNORED)
     values = jnp.where(
-        graded.any(axis=1)[:, None], responses(problem, fit.centers, log_widths), bumps
+        continuous.any(axis=1)[:, None], responses(problem, fit.centers, log_widths), bumps
     )
+    # Doubling a Gaussian's width takes its fourth root.
     found, share, core, effect = problem.mean(
         jnp.stack([values**0.25, values > 0.5, values * (values > 0.5), values])
     )
-    clear = (own_share > 1 - _MOST_SHARED) & (share < 0.95 * MOST_SHARE)
-    found = jnp.where(clear, found.clip(max=_MOST_REACH), found)
+    distinct = (own_share > _LEAST_DISTINCT) & (share < 0.95 * MOST_SHARE)
+    found = jnp.where(distinct, found.clip(max=_MOST_REACH), found)
     ramp = core * fit.used.sum(axis=1) < _LEAST_CORE * effect
     return jnp.where(ramp | (problem.mean(bumps > 0.5) > MOST_SHARE), 1, found)
 

@@ -42,7 +42,7 @@ _DROPS = 2
 # Residuals under this share of the targets' deviation are no finding: a curve misses a noise-free
 # target by as much. It is a round figure.
 _LEAST_LEFT = 0.01
-# The attempt that adds a bump. The one before it only clears and refits, and always stands.
+# The first two attempts. One clears any wide bumps and refits, and always stands. One adds a bump.
 _REFIT, _ADD = -1, 0
 
 
@@ -97,9 +97,15 @@ def search(
         tick(1)
         return _judge(problem, state, settle(problem, state.start, *_propose(problem, grid, state)))
 
-    attempt, moves, none = np.int32(_REFIT), np.int32(left - units), np.full(2, -1, np.int32)
     state = _Search(
-        first, first, attempt, np.False_, moves, np.zeros(len(problem.binary), bool), none, np.True_
+        best=first,
+        start=first,
+        attempt=np.int32(_REFIT),
+        follow_up=np.False_,
+        moves_left=np.int32(left - units),
+        cleared=np.zeros(len(problem.binary), bool),
+        interaction=np.full(2, -1, np.int32),
+        going=np.True_,
     )
     state = repeat(move, state, lambda now: now.going, left)
     tick(left)

@@ -57,7 +57,7 @@ class Survey(NamedTuple):
         errors: at that noise.
         cost: what the fit must pay for its curves and bumps, in deviance.
         wald: `(units,)`, the deviance that dropping each bump would cost, by Wald's test.
-        reach: `(units,)`, as in `locality.py`.
+        reach: `(units,)`, how far each bump extends over the rows: see `locality.reach`.
         tuned: the fit with the variances that the evidence supports, after a Newton step.
         whiteners: for each output, the `inverse_factor` of half the Hessian in `tuned`'s readout.
     """
