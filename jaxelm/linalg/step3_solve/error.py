@@ -9,12 +9,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxelm.linalg.products import epsilon, matmul, nonzero, norm, probes, sum_of_squares
+from jaxelm.linalg.products import epsilon, matmul, nonzero, probes, sum_of_squares
 from jaxelm.linalg.step1_summarise.system import System
-
-# Up to this many units, a distortion is assumed to fall wholly in the weakest direction. With
-# more, measuring how it is spread often saves the fallback on QR.
-_MANY_UNITS = 512
 
 
 def tolerance(dtype: Any) -> float:
@@ -93,17 +89,4 @@ def estimate_error(
     margin = min(1 + 16 / units**0.5, 3)
     excess = margin * jnp.sqrt(system.roundoff * size * exposed)
     excess *= system.compression is None  # Conjugate gradients remove it.
-    return exact._replace(excess=excess, distortion=distortion + size * _concentration(images))
-
-
-def _concentration(probed: Array) -> Array | float:
-    """About how much of a random distortion's total size falls in its worst direction.
-
-    It is 1 if one direction is weak. With many, the probes' images are nearly orthogonal.
-    """
-    units, count = probed.shape
-    if units <= _MANY_UNITS:
-        return 1.0
-    probed = probed / nonzero(norm(probed, axis=0))[None]
-    cosines = sum_of_squares(matmul(probed.T, probed)) - count
-    return jnp.clip(cosines / (count * (count - 1)), 1 / units, 1) ** 0.25
+    return exact._replace(excess=excess, distortion=distortion + size)
