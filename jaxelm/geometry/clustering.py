@@ -170,27 +170,31 @@ def _step(z: Array, shares: Array, tolerance: Array, last: _LloydState) -> _Lloy
     return select(last.moving, _LloydState(centers, labels, moving), last)
 
 
-def _distances(z: Array, centers: Array) -> Array:
-    """`(centres, rows)` squared distances, by one product. A zero may round to either side."""
-    norms = sum_of_squares(centers, axis=1)[:, None] + sum_of_squares(z, axis=1)[None]
-    return matmul(-2 * centers, z.T) + norms
+def _distances(z: Array, norms: Array, centers: Array) -> Array:
+    """`(centres, rows)` squared distances, by one product. `norms` are the rows' squared lengths.
+
+    A zero may round to either side, so no result is below the least normal number.
+    """
+    products = matmul(-2 * centers, z.T) + sum_of_squares(centers, axis=1)[:, None]
+    return jnp.maximum(products + norms[None], jnp.finfo(z.dtype).tiny)
 
 
 def nearest(z: Array, centers: Array) -> Array:
     """The index of each row's nearest centre.
 
-    XLA's `argmin` is several times slower than a plain minimum. Positive floats are in the same
-    order as their bits, so each distance gives its last few bits to the index of its centre, and
-    the least of these integers holds the answer. Only distances that nearly tie can change places.
+    XLA's `argmin` is several times slower than a plain minimum. So each distance gives its last
+    few bits to the index of its centre, and the least of these numbers holds the answer. Only
+    distances that nearly tie can change places.
     """
     index_bits = 2 ** (len(centers) - 1).bit_length() - 1
 
-    def search(chunk: Array) -> Array:
-        bits = _distances(chunk, centers).view(f"i{z.dtype.itemsize}")
+    def search(chunk: tuple[Array, Array]) -> Array:
+        bits = _distances(*chunk, centers).view(f"i{z.dtype.itemsize}")
         tagged = bits & ~index_bits | jnp.arange(len(centers), dtype=jnp.int32)[:, None]
-        return tagged.min(axis=0).astype(jnp.int32) & index_bits
+        return tagged.view(z.dtype).min(axis=0).view(bits.dtype).astype(jnp.int32) & index_bits
 
-    return map_chunks(search, z, chunk_rows(len(centers)))
+    # Each chunk wakes XLA's threads several times, so chunks of four times the usual size pay.
+    return map_chunks(search, (z, sum_of_squares(z, axis=1)), 4 * chunk_rows(len(centers)))
 
 
 @compiled()
@@ -206,13 +210,14 @@ def _plus_plus_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     """k-means++ (Arthur and Vassilvitskii, 2007): the best of a few draws by squared distance."""
     # Each centre is the best of `2 + log(count)` candidates, as in scikit-learn.
     draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), jnp.float32)
+    norms = sum_of_squares(z, axis=1)
 
     def add_center(squares: Array, uniform: Array) -> tuple[Array, Array]:
         drawn = take_rows(z, draw_rows(jnp.cumsum(shares * squares), 1 - uniform))
-        options = jnp.clip(_distances(z, drawn), 0, squares[None])
-        best = (options * shares[None]).sum(axis=1).argmin()
+        options = jnp.minimum(_distances(z, norms, drawn), squares[None])
+        best = matmul(options, shares).argmin()
         return options[best], drawn[best]
 
     # No row is farther than this from another, so the first draw goes by weight alone.
-    farthest = jnp.full_like(shares, 4 * sum_of_squares(z, axis=1).max())
+    farthest = jnp.full_like(shares, 4 * norms.max())
     return lax.scan(add_center, farthest, draws)[1]
