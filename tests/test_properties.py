@@ -146,3 +146,27 @@ def test_a_result_is_right_or_flagged(dtype, rows, columns, method):
     print(f"{dtype.__name__} {rows}×{columns} {method}: {outcomes.total()} cases,", end=" ")
     print(f"{outcomes[False]} flagged")
     assert outcomes[True] >= outcomes.total() * (0.3 if method == "cholesky" else 0.7)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_traced_fit_on_few_rows_is_right_or_flagged(dtype, intercept):
+    outcomes = collections.Counter()
+
+    @jax.jit
+    def fit(a, b, alpha, weights):
+        basis = je.basis.linear(a, standardize=False)
+        return je.fit(basis, a, b, alpha=alpha, weights=weights, intercept=intercept)
+
+    @given(generators)
+    def check(rng):
+        a, b, alpha, weights = hostile_problem(rng, 20, 12, dtype)
+        model, info = fit(a, b, alpha, weights)
+        outcomes[bool(info.ok)] += 1
+        if info.ok:
+            coef, level = references.ridge(a, b, alpha, weights, intercept=intercept)
+            errors = a @ (np.float64(model.coef) - coef) + (float(model.intercept) - level)
+            limit = 1e-3 if dtype is np.float32 else 1e-6
+            assert weights @ errors**2 <= limit**2 * (weights @ np.float64(b) ** 2)
+
+    check()
+    assert outcomes[True] >= 0.7 * outcomes.total()

@@ -31,7 +31,7 @@ from jaxelm.core.trees import cast
 from jaxelm.linalg.derivative import differentiable
 from jaxelm.linalg.problem import Problem
 from jaxelm.linalg.step1_summarise import sketch
-from jaxelm.linalg.step1_summarise.summary import Summary, by_qr, by_span
+from jaxelm.linalg.step1_summarise.summary import Summary, by_qr, by_rows, by_span
 from jaxelm.linalg.step1_summarise.system import prepare
 from jaxelm.linalg.step2_factor.rank import damped, may_be_singular, reveal, with_null_space
 from jaxelm.linalg.step2_factor.triangular import factorise
@@ -135,8 +135,14 @@ def _solve(
             return iteration.correct(rough, padded, penalty, intercept)
         if route in ("sketch", "cholesky"):
             return solve_from((sketch.by_sketch if route == "sketch" else sketch.by_gram)(padded))
-        solution = solve_from((by_qr if route == "qr" else by_span)(padded, intercept))
-        refines = route == "qr" and problem.targets.dtype == jnp.float64
+        if route == "span":
+            return solve_from(by_span(padded, intercept))
+        # With few rows and a given penalty, the QR of step 2 is the only one needed, which saves
+        # over a third of the time. A plain call prefers the triangle, whose shape all sizes share.
+        few = penalty.alpha is not None and len(problem.weights) <= 2 * problem.width
+        summarise = when_traced(lambda: by_rows, by_qr) if few else by_qr
+        solution = solve_from(summarise(padded, intercept))
+        refines = problem.targets.dtype == jnp.float64
         return refine(solution, padded, penalty) if refines else solution
 
     def by_routes(route: str, *others: str) -> Solution:

@@ -1,4 +1,4 @@
-"""Step 1: what the solver keeps of the rows, and the two stable ways to get it, both by QR."""
+"""Step 1: what the solver keeps of the rows, and the stable ways to get it."""
 
 from dataclasses import field, replace
 from typing import Any, NamedTuple
@@ -50,7 +50,8 @@ class Summary:
 
     Attributes:
         shift: near the column means.
-        rows: the first rows of `Z`'s triangular factor.
+        rows: the first rows of `Z`'s triangular factor. After `by_rows` they are no triangle, but
+            the first is still the only one to hold the column of ones.
         gram: the Gram matrix of what those rows leave unexplained.
         spread: the scale of each column of `gram`, against which it was rounded.
         perturbation: `P`, such that rounding moved `rowsᵀ rows` by `Pᵀ E P`.
@@ -75,9 +76,9 @@ class Summary:
 
 
 def exact_summary(shift: Array, triangle: Array, tally: Array, roundings: Any = 1) -> Summary:
-    """The summary that a complete triangular factor gives."""
+    """The summary that a complete factor gives."""
     # NumPy makes the parts that hold nothing, so that a plain call compiles nothing for them.
-    none: Any = np.zeros((0, len(triangle)), triangle.dtype)
+    none: Any = np.zeros((0, triangle.shape[1]), triangle.dtype)
     zero, roundings = np.array([0, roundings], triangle.dtype)
     return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, roundings)
 
@@ -92,6 +93,14 @@ def by_qr(problem: Problem, centre: bool) -> Summary:
 
     moments = fold_blocks(absorb, None, problem.pairs, problem.weights, size)
     return exact_summary(*moments, roundings=1 + rows // size / _ADDITIONS_PER_ROUNDING)  # type: ignore[misc]
+
+
+def by_rows(problem: Problem, centre: bool) -> Summary:
+    """A few rows as their own summary. Only the first step of a QR is taken, on the ones."""
+    shift, block, tally = as_block(problem, centre)
+    ones = block[:, 0] / nonzero(norm(block[:, 0]))
+    first = matmul(ones, block)
+    return exact_summary(shift, jnp.vstack([first, block - jnp.outer(ones, first)]), tally)
 
 
 @compiled("centre")

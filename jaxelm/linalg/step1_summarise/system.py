@@ -77,7 +77,8 @@ def prepare(summary: Summary, outputs: int, intercept: bool, repeats: bool = Tru
         m[:, 1:] + m[:, :1] * offset[None] for m in (summary.rows, summary.perturbation)
     )
     rows = rows.at[0].set(0) if intercept else rows
-    spread = jnp.pad(summary.spread, (len(summary.rows) - 1, 0))
+    leading = len(summary.shift) - len(summary.spread)
+    spread = jnp.pad(summary.spread, (leading, 0))
     rest = jnp.hypot(norm(summary.rows[1:, 1:], axis=0), spread)
     size = jnp.hypot(rest, first + root_weight * summary.shift)[:units]
     # Measured before centring too, so that the rounding in a constant column stays small.
@@ -90,7 +91,7 @@ def prepare(summary: Summary, outputs: int, intercept: bool, repeats: bool = Tru
         summary,
         shift=summary.shift - offset,
         rows=rows / scale[None],
-        spread=summary.spread / scale[len(summary.rows) - 1 :],
+        spread=summary.spread / scale[leading:],
         perturbation=perturbation / scale[None],
     )
     return System(
