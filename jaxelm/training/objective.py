@@ -143,7 +143,7 @@ def summed_error(
 
 def sum_over_rows(term: Callable[..., PyTree], rows: Rows, units: int) -> Any:
     """The sum of `term(x, targets, weights)` over chunks of the rows."""
-    size = chunk_rows(units, least=1024)
+    size = chunk_rows(units, least=256)
     return sum_chunks(lambda part, weights: term(*part, weights), rows[:2], rows.weights, size)
 
 
