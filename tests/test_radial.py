@@ -209,6 +209,11 @@ def test_an_empty_cluster_is_mended(key):
     np.testing.assert_allclose(np.sort(found.centers[:, 0]), [0, 5], atol=1e-6)
 
 
+def test_a_start_whose_distance_overflows_is_an_empty_cluster(key):
+    found = je.basis.kmeans(key, np.float32([0, 0, 5, 5, 9]), 3, starts=np.float32([0, 5, 1e25]))
+    np.testing.assert_allclose(np.sort(found.centers[:, 0]), [0, 5, 9], atol=1e-5)
+
+
 def test_kmeans_answers_traced_bad_input_with_nan(key):
     found = jax.jit(lambda x: je.basis.kmeans(key, x, 2))(np.float32([0, 1, np.nan, 3]))
     assert np.isnan(found.centers).all() and (found.labels == -1).all()

@@ -173,10 +173,12 @@ def _step(z: Array, shares: Array, tolerance: Array, last: _LloydState) -> _Lloy
 def _distances(z: Array, norms: Array, centers: Array) -> Array:
     """`(centres, rows)` squared distances, by one product. `norms` are the rows' squared lengths.
 
-    A zero may round to either side, so no result is below the least normal number.
+    Each result is a positive normal number, though a zero may round below that, or a far centre
+    overflow. So it stays one when `nearest` changes its last bits.
     """
+    limits = jnp.finfo(z.dtype)
     products = matmul(-2 * centers, z.T) + sum_of_squares(centers, axis=1)[:, None]
-    return jnp.maximum(products + norms[None], jnp.finfo(z.dtype).tiny)
+    return jnp.clip(products + norms[None], limits.tiny, limits.max)
 
 
 def nearest(z: Array, centers: Array) -> Array:
@@ -194,7 +196,7 @@ def nearest(z: Array, centers: Array) -> Array:
         return tagged.view(z.dtype).min(axis=0).view(bits.dtype).astype(jnp.int32) & index_bits
 
     # Each chunk wakes XLA's threads several times, so chunks of four times the usual size pay.
-    return map_chunks(search, (z, sum_of_squares(z, axis=1)), 4 * chunk_rows(len(centers)))
+    return map_chunks(search, (z, sum_of_squares(z, axis=1)), chunk_rows(len(centers) // 4))
 
 
 @compiled()
