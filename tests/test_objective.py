@@ -54,8 +54,8 @@ def test_the_gradient_in_the_inputs_matches_that_of_predict(x64, rng):
 
 def test_fit_is_a_stationary_point_of_the_loss(x64, rng):
     basis = network(rng, 2, 2)[0].basis
-    x, y = rng.normal(size=(30_000, 2)), rng.normal(size=(30_000, 2))  # Several chunks.
-    weights, each = rng.uniform(size=30_000), np.arange(6.0)
+    x, y = rng.normal(size=(70_000, 2)), rng.normal(size=(70_000, 2))  # Several chunks.
+    weights, each = rng.uniform(size=70_000), np.arange(6.0)
     options = {"alpha": np.array([30.0, 500]), "weights": weights, "penalty_weights": each}
     model, _ = je.fit(basis, x, y, **options)
     value, gradient = jax.value_and_grad(je.loss)(model, x, y, **options)

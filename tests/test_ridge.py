@@ -46,6 +46,14 @@ def test_columns_whose_squares_underflow_are_solved_or_flagged(rng, size):
     assert error < 1e-4 if info.ok else size < 1e-18
 
 
+def test_a_traced_wide_problem_with_weights_for_each_column(rng):
+    a, b, weights = problem(rng, WIDE)
+    each = rng.uniform(0.5, 2, WIDE[1]).astype(np.float32)
+    coef, info = jax.jit(je.ridge)(a, b, 0.3, weights=weights, penalty_weights=each)
+    assert info.ok
+    assert distance(coef, references.ridge(a, b, 0.3, weights, each)[0]) < 1e-4
+
+
 def test_a_penalty_for_each_output_and_weights_for_each_column(rng):
     a, b, _ = problem(rng, TALL)
     factors = np.r_[0, 0, rng.uniform(0, 9, 22)]

@@ -14,8 +14,9 @@ if the error estimate asks for it. From the quickest to the most careful:
 - `"compressed"`: `"sketch"` on random sums of the rows, corrected by conjugate gradients.
 - `"cholesky"`: a plain Gram matrix, which squares the condition number. No other route follows it.
 - `"sketch"`: a Gram matrix of columns that are preconditioned from a sample of the rows.
-- `"qr"`: a triangular factor of the rows. It is always stable. In float64, step 4 refines it.
-- `"span"`: the same within the span of the rows, if they are fewer than the units.
+- `"qr"`: a triangular factor of the rows, or in a traced call a few rows as they are. It is always
+  stable. In float64, step 4 refines it.
+- `"span"`: a triangular factor within the span of the rows, if they are fewer than the units.
 """
 
 import functools
@@ -170,7 +171,7 @@ def _is_regular(penalty: Penalty) -> bool:
 def solve_summary(
     summary: Summary, outputs: int, penalty: Penalty, intercept: bool, rank: str = "check"
 ) -> Solution:
-    """Steps 2 and 3 for one penalty, without derivatives. No shape here depends on the rows.
+    """Steps 2 and 3 for one penalty, without derivatives.
 
     `rank` says how to treat a system that may be singular. `"check"` reads its rank from an SVD, if
     the factor looks singular. `"damped"` needs no SVD: it raises the penalty just enough to hold

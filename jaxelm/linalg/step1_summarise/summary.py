@@ -75,12 +75,12 @@ class Summary:
     compression: Any = field(default=None, kw_only=True)
 
 
-def exact_summary(shift: Array, triangle: Array, tally: Array, roundings: Any = 1) -> Summary:
-    """The summary that a complete factor gives."""
+def exact_summary(shift: Array, rows: Array, tally: Array, roundings: Any = 1) -> Summary:
+    """The summary whose `rows` hold all the moments, with no Gram matrix beside them."""
     # NumPy makes the parts that hold nothing, so that a plain call compiles nothing for them.
-    none: Any = np.zeros((0, triangle.shape[1]), triangle.dtype)
-    zero, roundings = np.array([0, roundings], triangle.dtype)
-    return Summary(shift, triangle, none[:, :0], none[:, 0], none, zero, tally, roundings)
+    none: Any = np.zeros((0, rows.shape[1]), rows.dtype)
+    zero, roundings = np.array([0, roundings], rows.dtype)
+    return Summary(shift, rows, none[:, :0], none[:, 0], none, zero, tally, roundings)
 
 
 def by_qr(problem: Problem, centre: bool) -> Summary:

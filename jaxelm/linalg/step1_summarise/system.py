@@ -70,7 +70,7 @@ class System(Summary):
 def prepare(summary: Summary, outputs: int, intercept: bool, repeats: bool = True) -> System:
     """The system for a fit with or without an intercept. Whole weights may count as `repeats`."""
     units, span = len(summary.shift) - outputs, summary.span
-    # The first row of the triangle belongs to the column of ones, and so holds the means.
+    # The first row of the summary belongs to the column of ones, and so holds the means.
     root_weight, first = summary.rows[0, 0], summary.rows[0, 1:]
     offset = -first / nonzero(root_weight) if intercept else summary.shift
     rows, perturbation = (

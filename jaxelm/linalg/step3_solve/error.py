@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
     Attributes:
         floor: the error that the working precision causes on any route.
         excess: the error that forming a Gram matrix added.
-        distortion: the relative error of the factor in its weakest direction.
+        distortion: a cautious estimate of the factor's relative error in its weakest direction.
         condition: how much the factor magnifies a unit column; near 1 / eps if it is singular.
     """
 
