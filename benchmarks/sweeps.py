@@ -7,6 +7,7 @@ import functools
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import jaxelm as je
 from benchmarks.timing import Result, take_turns
@@ -14,7 +15,10 @@ from benchmarks.waiting import INPUTS, MEMBERS, RECIPES, ROWS, sample, sweep, sw
 
 
 def loop(name, keys, x, y):
-    return [getattr(je, name)(*own) for own in zip(keys, x, y, strict=True)]
+    # A plain call has threads of its own, and BLAS threads that compete with them slow it down.
+    with threadpool_limits(1):
+        fits = [getattr(je, name)(*own) for own in zip(keys, x, y, strict=True)]
+        return jax.block_until_ready(fits)
 
 
 def run():
