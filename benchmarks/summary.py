@@ -37,7 +37,7 @@ def picture(results, path):
         (bar,) = ax.plot(mean_ratio(group), place, "|", c="black", markersize=16)
     ax.axvline(1, color="0.5", linewidth=1)
     ax.set(xscale="log", xlabel="the peer's time over ours", yticks=range(len(groups)))
-    ax.set_yticklabels(groups)
+    ax.set_yticklabels([work.strip("`") for work in groups])
     ax.xaxis.set_major_formatter("{x:g}×")
     ax.invert_yaxis()
     ax.legend([dots, bar], ["one size", "geometric mean"])
