@@ -21,7 +21,7 @@ x, y, x_test, y_test = je.datasets.noisy_rule(data_key)
 # and the exceptions have tilted it.
 rules, errors = {}, {}
 for ax, mode in zip(axes, ["joint", "staged"], strict=True):
-    model, _ = je.fit_rule(key, x, y, units=2, mode=mode)
+    model, _ = je.fit_rule(key, x, y, units=2, curves=False, mode=mode)
     slope, offset = rules[mode] = tuple(part.item() for part in je.rule(model))
     errors[mode] = je.metrics.rmse(je.predict(model, x_test), y_test)
     summary = f"{mode}: rule {slope:.2f}x {offset:+.2f}, test RMSE {errors[mode]:.3f}"

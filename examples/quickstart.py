@@ -21,6 +21,8 @@ for ax, (name, ((model, info), draw)) in zip(axes, fits.items(), strict=True):
     error = je.metrics.rmse(je.predict(model, x_test), y_test)
     print(f"{name:25} test RMSE {error:.3f}   ok: {info.ok}")
     draw(model, x, y, ax=ax).set_title(name)
+    ax.legend(loc="lower center", ncols=4, fontsize="small")
+axes[0].set_ylim(bottom=-1.2)  # This leaves room for the legends.
 
 picture = Path("out/quickstart.png")
 picture.parent.mkdir(exist_ok=True)
