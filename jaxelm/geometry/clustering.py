@@ -170,15 +170,15 @@ def _step(z: Array, shares: Array, tolerance: Array, last: _LloydState) -> _Lloy
     return select(last.moving, _LloydState(centers, labels, moving), last)
 
 
-def _distances(z: Array, norms: Array, centers: Array) -> Array:
-    """`(centres, rows)` squared distances, by one product. `norms` are the rows' squared lengths.
+def _distances(z: Array, row_squares: Array, centers: Array) -> Array:
+    """`(centres, rows)` squared distances, by one product, given each row's squared length.
 
-    Each result is a positive normal number, though a zero may round below that, or a far centre
-    overflow. So it stays one when `nearest` changes its last bits.
+    They are clipped to the positive normal numbers, because `nearest` writes into their last bits.
+    That would turn infinity into NaN, and zero into a subnormal number, which XLA flushes.
     """
     limits = jnp.finfo(z.dtype)
     products = matmul(-2 * centers, z.T) + sum_of_squares(centers, axis=1)[:, None]
-    return jnp.clip(products + norms[None], limits.tiny, limits.max)
+    return jnp.clip(products + row_squares[None], limits.tiny, limits.max)
 
 
 def nearest(z: Array, centers: Array) -> Array:
@@ -212,14 +212,14 @@ def _plus_plus_starts(key: Array, z: Array, shares: Array, count: int) -> Array:
     """k-means++ (Arthur and Vassilvitskii, 2007): the best of a few draws by squared distance."""
     # Each centre is the best of `2 + log(count)` candidates, as in scikit-learn.
     draws = jax.random.uniform(key, (count, 2 + int(math.log(count))), jnp.float32)
-    norms = sum_of_squares(z, axis=1)
+    row_squares = sum_of_squares(z, axis=1)
 
     def add_center(squares: Array, uniform: Array) -> tuple[Array, Array]:
         drawn = take_rows(z, draw_rows(jnp.cumsum(shares * squares), 1 - uniform))
-        options = jnp.minimum(_distances(z, norms, drawn), squares[None])
+        options = jnp.minimum(_distances(z, row_squares, drawn), squares[None])
         best = matmul(options, shares).argmin()
         return options[best], drawn[best]
 
     # No row is farther than this from another, so the first draw goes by weight alone.
-    farthest = jnp.full_like(shares, 4 * norms.max())
+    farthest = jnp.full_like(shares, 4 * row_squares.max())
     return lax.scan(add_center, farthest, draws)[1]

@@ -140,8 +140,8 @@ def _solve(
             return solve_from(by_span(padded, intercept))
         # With few rows and a given penalty, the QR of step 2 is the only one needed, which saves
         # over a third of the time. A plain call prefers the triangle, whose shape all sizes share.
-        few = penalty.alpha is not None and len(problem.weights) <= 2 * problem.width
-        summarise = when_traced(lambda: by_rows, by_qr) if few else by_qr
+        short = penalty.alpha is not None and len(problem.weights) <= 2 * problem.width
+        summarise = when_traced(lambda: by_rows, by_qr) if short else by_qr
         solution = solve_from(summarise(padded, intercept))
         refines = problem.targets.dtype == jnp.float64
         return refine(solution, padded, penalty) if refines else solution

@@ -117,8 +117,8 @@ def constant(tree: Tree) -> Tree:
 def when_traced(extend: Callable[[], Any], value: Any) -> Any:
     """`value`, or `extend()`, which adds what only a traced program needs.
 
-    That is a derivative, a form that both sides of a branch can share, or a shortcut for one
-    number of rows.
+    That is a derivative, a form that both sides of a branch can share, or a shortcut whose
+    shapes depend on the number of rows, which a plain call would have to compile for each.
     """
     return value if is_plain() else extend()
 

@@ -96,7 +96,10 @@ def by_qr(problem: Problem, centre: bool) -> Summary:
 
 
 def by_rows(problem: Problem, centre: bool) -> Summary:
-    """A few rows as their own summary. Only the first step of a QR is taken, on the ones."""
+    """A summary that keeps a few rows as they are, and leaves their QR to step 2.
+
+    One Gram–Schmidt step gathers the column of ones into a new first row, as `prepare` expects.
+    """
     shift, block, tally = as_block(problem, centre)
     ones = block[:, 0] / nonzero(norm(block[:, 0]))
     first = matmul(ones, block)
